@@ -18,6 +18,13 @@ class LaunchError(Exception):
         return "\n  ".join([self.cause, *self.fix.splitlines()])
 
 
+def newer_format(what: object, found: object, known: int, or_else: str = "") -> LaunchError:
+    return LaunchError(
+        f"{what} is from a newer release: it has format {found!r}, and this release reads up to {known}.",
+        f"Upgrade slurm-launcher{or_else}.",
+    )
+
+
 def choices(wrong: str, valid: Iterable[str]) -> str:
     """The fix for a mistyped name: the closest valid one, then all of them."""
     names = sorted(set(valid))

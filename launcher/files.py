@@ -1,6 +1,7 @@
 """Reading files as people save them, and writing files that others read meanwhile."""
 
 import codecs
+import contextlib
 import json
 import os
 import uuid
@@ -42,14 +43,20 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def write_atomically(path: Path, data: str | bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path`. Readers see the old or the new, never a part."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
-        draft.write_bytes(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
+        yield draft
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: str | bytes) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
 
 
 def read_json(path: Path) -> dict[str, Any]:

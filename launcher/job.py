@@ -12,6 +12,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from launcher import metrics
+
 _LOOK_EVERY_S = 1.0  # shared file systems are slow, and steps can be quick
 _terminated = False
 _stop_agreed = False
@@ -45,7 +47,7 @@ def log(**scores: Any) -> None:
     alive(_last_beat[1])  # a patience that the loop has stated still holds
     if folder is None or os.environ.get("RANK", "0") != "0":
         return
-    row = {"format": 1, "kind": "log", "time": time.time()} | {k: _plain(v) for k, v in scores.items()}
+    row = metrics.stamp(kind="log") | metrics.for_json(scores)
     with open(folder / "metrics.jsonl", "a", encoding="utf-8") as file:
         file.write(json.dumps(row, default=str) + "\n")
 
@@ -129,9 +131,3 @@ def note_termination(number: int = signal.SIGTERM, frame: FrameType | None = Non
 
 def termination_noted() -> bool:
     return _terminated
-
-
-def _plain(value: Any) -> Any:
-    """Tensors and NumPy numbers as JSON values. JSON has no NaN, so that is stored as text."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

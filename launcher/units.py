@@ -38,6 +38,11 @@ def format_duration(seconds: float) -> str:
     return "".join(terms) or "0s"
 
 
+def rough_duration(seconds: float) -> str:
+    unit = 3600 if seconds > 86400 else 60 if seconds > 600 else 1
+    return format_duration(round(seconds / unit) * unit)
+
+
 def parse_megabytes(text: str, what: str = "memory") -> int:
     """MiB in `64G`, `64 GB` or `500M`. Like Slurm, it counts in powers of 1,024."""
     size = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)\s*([mgt])(?:i?b)?", text.strip().lower())
@@ -49,6 +54,13 @@ def parse_megabytes(text: str, what: str = "memory") -> int:
 def format_megabytes(megabytes: int) -> str:
     """`64G` or `1500M`: exact, and valid for Slurm."""
     return f"{megabytes}M" if megabytes % 1024 else f"{megabytes // 1024}G"
+
+
+def rough_size(megabytes: float) -> str:
+    """`1.5 GiB`, `200 MiB` or `0.3 MiB`, for people to read."""
+    if megabytes >= 1024:
+        return f"{megabytes / 1024:,.1f} GiB"
+    return f"{max(megabytes, 0.1):.1f} MiB" if 0 < megabytes < 10 else f"{megabytes:.0f} MiB"
 
 
 def plural(count: int, noun: str) -> str:

@@ -7,7 +7,7 @@ from typing import Annotated, TextIO
 import typer
 
 from launcher.cli.attend import end_with_the_terminal, short_path
-from launcher.cli.output import printable, say, show, show_json
+from launcher.cli.output import say, show, show_json
 from launcher.cli.sweep_table import show_sweep
 from launcher.runs.folder import RunFolder
 from launcher.runs.sweep import control
@@ -15,6 +15,7 @@ from launcher.runs.sweep.folder import SweepFolder
 from launcher.runs.sweep.status import read_sweep
 from launcher.runs.sweep.tidy import tidy
 from launcher.runs.sweep.watch import TrialLog, watch_trials
+from launcher.terminal import printable
 
 _CAPPED = "JobArrayTaskLimit"
 MaxParallel = Annotated[int | None, typer.Option(metavar="N", help="Run this many trials at once, at most.")]

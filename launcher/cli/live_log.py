@@ -1,6 +1,5 @@
 """A growing log on the terminal, with the Trainer's progress as a bar beneath it."""
 
-import re
 import shutil
 import sys
 import time
@@ -10,9 +9,8 @@ from typing import TextIO
 from launcher.files import read_json
 from launcher.runs.progress import describe_progress
 from launcher.runs.watch import LogReader
+from launcher.terminal import printable_log
 
-# Colours and the cursor moves of progress bars pass. Other sequences could retitle or reprogram a terminal.
-_UNSAFE = re.compile(r"\x1b(?!\[[\d;]*[mKA])|[\x00-\x07\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f]")
 _BAR_WIDTH = 20
 
 
@@ -36,7 +34,7 @@ class LiveLog:
 
     def _write(self, text: str) -> None:
         assert self._stream
-        self._stream.write(_UNSAFE.sub("\ufffd", text) if self._stream.isatty() else text)
+        self._stream.write(printable_log(text) if self._stream.isatty() else text)
         self._stream.flush()
         self._at_line_start = text.endswith("\n")
 

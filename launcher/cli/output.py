@@ -2,18 +2,13 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from launcher.terminal import printable
+
 _COLOURS = {"error": 31, "warning": 33, "note": 36}
-
-
-def printable(text: str) -> str:
-    """Control characters spelled out, so that a name or a log line cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def show(text: str) -> None:

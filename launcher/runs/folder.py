@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, newer_format
 from launcher.files import read_json, write_atomically
 from launcher.planning.plan import Plan
 from launcher.planning.request import Request
@@ -98,7 +98,7 @@ class RunFolder:
 def read_stored(path: Path, kind: type[T], if_damaged: str) -> T:
     content = read_json(path)
     if content.get("format", FORMAT) != FORMAT:
-        raise LaunchError(f"{path.parent} was made by a newer release.", "Upgrade launch to read it.")
+        raise newer_format(path.parent, content["format"], FORMAT)
     try:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from launcher.errors import LaunchError, choices
+from launcher.errors import LaunchError, choices, newer_format
 from launcher.files import read_text
 
 if sys.version_info >= (3, 11):
@@ -28,9 +28,7 @@ def read_table(path: Path) -> dict[str, Any]:
         raise LaunchError(f"{path} is not valid TOML: {error}.", fix) from None
     table = {key.lower(): value for key, value in table.items()}
     if (version := table.pop("format", FORMAT)) != FORMAT:
-        raise LaunchError(
-            f"{path} has format {version!r}, and this release reads {FORMAT}.", "Upgrade launch."
-        )
+        raise newer_format(path, version, FORMAT)
     return table
 
 

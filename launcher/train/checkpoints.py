@@ -2,27 +2,20 @@
 
 import contextlib
 import json
-import os
-import uuid
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
-from launcher.errors import LaunchError
+from launcher.errors import newer_format
 from launcher.train.packing import pack, unpack
+from launcher.train.tensor_files import Damaged, read_tensors, write_tensors
 from launcher.train.tensors import raw_bytes
 
 FORMAT = 1
 _KEPT = 3
-
-
-class Damaged(Exception):
-    pass
 
 
 class Checkpoints:
@@ -57,51 +50,11 @@ class Checkpoints:
         return sorted(self.folder.glob("step-*.safetensors"))
 
 
-def write_tensors(path: Path, tensors: Mapping[Any, torch.Tensor], metadata: dict[str, str]) -> None:
-    """The old file stays whole until the new one is on the disk. A failure is an OSError."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        draft.touch()
-        mode = draft.stat().st_mode
-        save_file(_separate(tensors), str(draft), metadata)
-        with open(draft, "rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)  # safetensors makes its files private, whatever the umask
-        os.replace(draft, path)
-    except SafetensorError as error:
-        raise OSError(None, str(error)) from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    try:
-        with safe_open(str(path), "pt") as file:
-            names = file.keys()
-            return {name: file.get_tensor(name).clone() for name in names}, file.metadata() or {}
-    except (SafetensorError, ValueError, RuntimeError) as error:
-        raise Damaged(str(error)) from None
-
-
-def _separate(tensors: Mapping[Any, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that share memory, as tied weights do."""
-    separate, seen = {}, set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        shared = tensor.untyped_storage().data_ptr() in seen
-        seen.add(tensor.untyped_storage().data_ptr())
-        separate[str(name)] = tensor.clone() if shared else tensor
-    return separate
-
-
 def _read(path: Path) -> dict[str, Any]:
     named, stamp = read_tensors(path)
     version = stamp.get("checkpoint_format", "")
     if version.isdecimal() and int(version) > FORMAT:
-        raise LaunchError(
-            f"Checkpoint {path} has format {version}, but this release reads up to {FORMAT}.",
-            "Upgrade slurm-launcher in the job's environment.",
-        )
+        raise newer_format(f"Checkpoint {path}", int(version), FORMAT, " in the job's environment")
     tensors = [named[str(number)] for number in range(len(named)) if str(number) in named]
     if not tensors or _checksum(tensors) != stamp.get("checksum"):
         raise Damaged("its checksum is wrong")

@@ -1,14 +1,14 @@
 """What rank 0 tells the user: a bar on a terminal, plain lines in a log."""
 
-import re
 import sys
 import time
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from launcher.terminal import printable
+
 _LINE_EVERY_S = 30.0
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class Display:
@@ -22,7 +22,7 @@ class Display:
         if self._speaks or any_rank:
             self._last_line = time.monotonic()
             # While the bar is up, Rich takes over stderr and prints this above it.
-            print(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text), file=sys.stderr, flush=True)
+            print(printable(text), file=sys.stderr, flush=True)
 
     def once(self, text: str, any_rank: bool = False) -> None:
         if text not in self._said:

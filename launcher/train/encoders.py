@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from launcher.errors import LaunchError, choices
+from launcher.errors import LaunchError
 from launcher.train import memory
 from launcher.train.display import Display
-from launcher.train.frozen import Frozen
+from launcher.train.frozen import Frozen, require_fields
 from launcher.train.ranks import Ranks
 from launcher.train.tuning import TunedEncoder
 
@@ -37,12 +37,8 @@ class Encoder:
                 f"With encoders, samples must be dicts, but a batch is a {type(batch).__name__}.",
                 'Have the dataset return, for example, {"image": image, "label": label}.',
             )
+        require_fields(batch, self.frozen.fields, f'Encoder "{self.name}"')
         for field in self.frozen.fields:
-            if field not in batch:
-                raise LaunchError(
-                    f'Encoder "{self.name}" reads "{field}", which the samples do not have.',
-                    choices(field, map(str, batch)),
-                )
             if not isinstance(batch[field], torch.Tensor):
                 raise LaunchError(
                     f'Encoder "{self.name}" reads "{field}", which is not a tensor.',
@@ -52,18 +48,8 @@ class Encoder:
 
     def tune(self, batch: Any) -> None:
         """On rank 0 alone, so that all ranks compute the same features."""
-        inputs, failure = self.inputs(batch), None
-        if self._ranks.is_main:
-            try:
-                self(inputs)
-                self._display.say(f'encoder "{self.name}": {self._tuned and self._tuned.describe()}')
-            except Exception as error:
-                if not memory.is_out_of_memory(error):
-                    raise
-                failure = str(error)
-        failure, self.choices = self._ranks.from_main((failure, self._tuned.choices if self._tuned else None))
-        if failure is not None:
-            raise memory.one_sample_does_not_fit([failure])
+        inputs = self.inputs(batch)
+        self.choices = self._ranks.on_main(lambda: self._choose(inputs))
 
     def restore(self, choices: dict[str, Any] | None, size: int) -> None:
         if choices != self.choices:
@@ -88,6 +74,17 @@ class Encoder:
                 any_rank=True,
             )
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _choose(self, inputs: Mapping[str, torch.Tensor]) -> dict[str, Any] | None:
+        try:
+            self(inputs)
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            raise memory.one_sample_does_not_fit([str(error)]) from None
+        assert self._tuned
+        self._display.say(f'encoder "{self.name}": {self._tuned.describe()}')
+        return self._tuned.choices
 
     def _encode(self, inputs: dict[str, torch.Tensor], count: int) -> torch.Tensor:
         if self._tuned is None:

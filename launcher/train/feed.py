@@ -1,5 +1,6 @@
 """From a dataset to batches on the device, with one feature for each encoder."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from launcher.train.cache.survey import Surveyor
 from launcher.train.context import Context
 from launcher.train.encoders import is_sequence
 from launcher.train.reading import Piece, Reader
-from launcher.train.tensors import Mover, size_in_bytes
+from launcher.train.tensors import move_batch, size_in_bytes
 
 _TUNING_SAMPLES = 8
 _QUICK_SAMPLE_BYTES = 2**15  # stacking these takes less time than a hand-over from a worker
@@ -30,7 +31,7 @@ class Feed:
         self._surveyor = Surveyor(self._reader)
         context.loader.expect(self._reader.look, self._fetcher, self._surveyor)
         self._cache: FeatureCache | None = None
-        self._move = Mover(context.ranks.device)
+        self._move = functools.partial(move_batch, device=context.ranks.device)
         self._load_limit = 0
 
     def prepare(self, epoch: int, fresh: bool = True) -> int:

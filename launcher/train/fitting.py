@@ -10,13 +10,14 @@ import numpy as np
 
 from launcher import job
 from launcher.errors import LaunchError
+from launcher.metrics import Metric
 from launcher.train.context import Context
 from launcher.train.evaluation import evaluate
 from launcher.train.feed import Feed
 from launcher.train.gradients import Votes
 from launcher.train.lifecycle import Interrupted
 from launcher.train.meter import Meter, Reading, mean
-from launcher.train.options import Goal
+from launcher.train.options import goal_score
 from launcher.train.randomness import Use, derive, permutation, reseed
 from launcher.train.reporting import in_words
 from launcher.train.resuming import Keeper, Standing
@@ -29,7 +30,7 @@ class Schedule:
     epochs: int
     earlier_epochs: int  # of this Trainer's earlier fits, so that fit(epochs=1) in a loop shuffles anew
     eval_every: int | None
-    goal: Goal | None
+    goal: Metric | None
     on_epoch: Callable[[dict[str, Any]], Any] | None
 
 
@@ -148,13 +149,13 @@ class Fit:
             context.reporter.record("val", scores, **position)
             row = row | {"val_loss" if name == "loss" else name: value for name, value in scores.items()}
         goal = self._schedule.goal
-        score = goal.score(scores) if goal else scores["loss"]
+        score = goal_score(goal, scores) if goal else scores["loss"]
         improved = goal is not None and goal.improves(score, standing.best_score)
         if improved:
             standing.best_score, standing.best_weights = score, context.head.copy_of_state()
         if isinstance(context.scheduler, Plateau):
             lower_is_better = context.scheduler.mode == "min"
-            context.scheduler.step(scores["loss"] if lower_is_better and goal and goal.sign > 0 else score)
+            context.scheduler.step(scores["loss"] if lower_is_better and goal and goal.maximise else score)
         standing.history.append(position | row | position)
         standing.loss_sum = standing.loss_weight = 0.0
         standing.scores_owed = False

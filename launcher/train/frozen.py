@@ -63,16 +63,19 @@ class Frozen(nn.Module):
             return result if self.output is None else self.output(result)
 
     def _arguments(self, batch: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        for field in self.fields:
-            if field not in batch:
-                raise LaunchError(
-                    f'Frozen({type(self.module).__name__}) reads "{field}", which the samples do not have.',
-                    choices(field, map(str, batch)),
-                )
+        require_fields(batch, self.fields, f"Frozen({type(self.module).__name__})")
         if isinstance(self.inputs, Mapping):
             return (), {name: batch[field] for name, field in self.inputs.items()}
         keys = [self.inputs] if isinstance(self.inputs, str) else self.inputs or ()
         return tuple(batch[key] for key in keys), {}
+
+
+def require_fields(batch: Mapping[str, Any], fields: Sequence[str], reader: str) -> None:
+    for field in fields:
+        if field not in batch:
+            raise LaunchError(
+                f'{reader} reads "{field}", which the samples do not have.', choices(field, map(str, batch))
+            )
 
 
 def _check_arguments(module: object, output: object, cache: object) -> None:

@@ -2,12 +2,11 @@
 
 import functools
 import json
-import math
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from launcher import metrics
 from launcher.files import read_json_lines, write_atomically
 
 
@@ -22,18 +21,15 @@ class Journal:
         self._earlier_evaluations: list[dict[str, Any]] | None = None
 
     def add(self, kind: str, values: Mapping[str, Any]) -> None:
-        row = {name: _finite(value) for name, value in values.items()}
+        row = metrics.for_json(dict(values))
         if kind == "eval" and self._is_repeat(row):
             return
-        stamp = {"format": 1, "kind": kind, "time": time.time()} | (
-            {} if kind == "eval" else {"fit": self.fit}
-        )
+        stamp = metrics.stamp(kind=kind) | ({} if kind == "eval" else {"fit": self.fit})
         with open(self._metrics, "a", encoding="utf-8") as file:
             file.write(json.dumps(stamp | row | stamp, default=str) + "\n")
 
     def show_progress(self, values: Mapping[str, Any]) -> None:
-        row = {"format": 1, "time": time.time()} | {k: _finite(v) for k, v in values.items()}
-        write_atomically(self._progress, json.dumps(row))
+        write_atomically(self._progress, json.dumps(metrics.stamp() | metrics.for_json(dict(values))))
 
     def rewind(self, trained: int, evaluated: int) -> None:
         """Forget this fit's rows for steps that will be run again, and any line that a kill cut short."""
@@ -59,11 +55,3 @@ class Journal:
 
 
 journal_of = functools.cache(Journal)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

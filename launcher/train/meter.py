@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -52,3 +53,34 @@ class Meter:
 
 def mean(total: float, weight: float) -> float:
     return total / weight if weight else math.nan
+
+
+class BusyClock:
+    """A rank's own seconds a step, before it waits for the others. It never makes a step wait for the GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._spans: deque[tuple[Any, Any]] = deque(maxlen=64)
+        self._started: Any = None
+
+    def start(self) -> None:
+        self._started = self._now()
+
+    def stop(self) -> None:
+        self._spans.append((self._started, self._now()))
+
+    def take_mean(self) -> float:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        spans = [
+            start.elapsed_time(end) / 1000 if self._on_gpu else end - start for start, end in self._spans
+        ]
+        self._spans.clear()
+        return sum(spans) / max(len(spans), 1)
+
+    def _now(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event

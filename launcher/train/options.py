@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.errors import LaunchError, choices
+from launcher.metrics import Metric
 from launcher.units import parse_duration
 
 PRECISIONS = ("auto", "full", "bf16", "fp16")
@@ -32,32 +33,20 @@ class Options:
     checkpoint_every_s: float
 
 
-@dataclass(frozen=True)
-class Goal:
-    """The score that picks the best weights, from `"f1:max"`."""
+def goal(text: Any) -> Metric:
+    """The score that picks the best weights."""
+    metric = Metric.parse(str(text), 'best="{}"')
+    return metric._replace(name="loss") if metric.name == "val_loss" else metric
 
-    name: str
-    sign: int
 
-    @classmethod
-    def parse(cls, text: str) -> "Goal":
-        name, _, direction = str(text).rpartition(":")
-        sign = {"max": 1, "min": -1}.get(direction.strip().lower())
-        if not name.strip() or sign is None:
-            raise LaunchError(f"best={text!r} names no score and direction.", 'Write "f1:max" or "loss:min".')
-        return cls("loss" if name.strip() == "val_loss" else name.strip(), sign)
-
-    def score(self, scores: Mapping[str, Any]) -> float:
-        if self.name not in scores:
-            raise LaunchError(
-                f'best= names "{self.name}", which evaluation does not give.', choices(self.name, scores)
-            )
-        if not isinstance(scores[self.name], numbers.Real):
-            raise LaunchError(f'best= names "{self.name}", which is not one number.', "Pick another score.")
-        return float(scores[self.name])
-
-    def improves(self, score: float, best: float | None) -> bool:
-        return not math.isnan(score) and (best is None or self.sign * score > self.sign * best)
+def goal_score(goal: Metric, scores: Mapping[str, Any]) -> float:
+    if goal.name not in scores:
+        raise LaunchError(
+            f'best= names "{goal.name}", which evaluation does not give.', choices(goal.name, scores)
+        )
+    if not isinstance(scores[goal.name], numbers.Real):
+        raise LaunchError(f'best= names "{goal.name}", which is not one number.', "Pick another score.")
+    return float(scores[goal.name])
 
 
 def whole(name: str, value: Any, least: int = 1, also: str = "") -> int:

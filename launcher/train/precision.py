@@ -7,7 +7,7 @@ import torch
 
 from launcher.errors import LaunchError
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Precision:
@@ -21,7 +21,7 @@ class Precision:
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.head == "full":
             return contextlib.nullcontext()
-        return torch.autocast(self._device.type, _DTYPES[self.head])
+        return torch.autocast(self._device.type, HALF[self.head])
 
 
 def _native(device: torch.device) -> str:

@@ -6,12 +6,13 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from launcher.errors import LaunchError
 from launcher.train.tensors import fingerprint
 
 T = TypeVar("T")
@@ -58,6 +59,19 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(box, 0, group=self._talk)
         return box[0]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 alone does `work`. Every rank gets its result, or raises its LaunchError."""
+        result: Any = None
+        if self.is_main:
+            try:
+                result = work()
+            except LaunchError as error:
+                result = error
+        result = self.from_main(result)
+        if isinstance(result, LaunchError):
+            raise result
+        return result
 
     def any(self, flag: bool) -> bool:
         count = torch.tensor([int(flag)])

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.errors import LaunchError
+from launcher.metrics import Metric
 from launcher.train.checkpoints import Checkpoints
 from launcher.train.context import Context
-from launcher.train.options import Goal
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Standing:
 class Keeper:
     """Saves and restores one fit. All ranks call it together, and rank 0 alone touches the disk."""
 
-    def __init__(self, context: Context, length: int, goal: Goal | None) -> None:
+    def __init__(self, context: Context, length: int, goal: Metric | None) -> None:
         self._context = context
         self._files = Checkpoints(context.folder / "checkpoints" / f"fit-{context.reporter.fit}")
         self._identity = {
@@ -38,7 +38,7 @@ class Keeper:
             "batch_size": context.options.batch_size,
             "seed": context.options.seed,
             "shuffle": context.options.shuffle,
-            "best": goal and f"{goal.name}:{'max' if goal.sign > 0 else 'min'}",
+            "best": goal and str(goal),
             "the list of encoders": sorted(context.encoders),
             "the optimizer": type(context.head.optimizer).__name__,
             "the size of each parameter group": [
@@ -67,20 +67,7 @@ class Keeper:
         return context.ranks.from_main(problem)
 
     def restore(self) -> Standing | None:
-        context = self._context
-        found: Any = None
-        if context.ranks.is_main:
-            try:
-                found = self._files.latest(context.display.warn)
-            except LaunchError as error:
-                found = error
-            except OSError as error:
-                found = LaunchError(
-                    f"Cannot read the checkpoints in {self.folder}: {error}.", "Check its permissions."
-                )
-        found = context.ranks.from_main(found)
-        if isinstance(found, LaunchError):
-            raise found
+        found = self._context.ranks.on_main(self._latest)
         if found is None:
             return None
         if difference := self._difference(found):
@@ -90,6 +77,13 @@ class Keeper:
             )
         self._load(found)
         return Standing(**found["standing"])
+
+    def _latest(self) -> dict[str, Any] | None:
+        try:
+            return self._files.latest(self._context.display.warn)
+        except OSError as error:
+            cause = f"Cannot read the checkpoints in {self.folder}: {error}."
+            raise LaunchError(cause, "Check its permissions.") from None
 
     def _state(self, standing: Standing) -> dict[str, Any]:
         context = self._context

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +15,7 @@ from launcher.train.context import Context
 from launcher.train.feed import Feed
 from launcher.train.gradients import Gradients, Votes
 from launcher.train.losses import Weight, sum_and_weight
+from launcher.train.meter import BusyClock
 from launcher.train.randomness import Use, derive, reseed
 from launcher.train.reading import Piece, cut
 
@@ -173,34 +172,3 @@ def _clip(parameters: list[torch.Tensor], limit: float) -> None:
     if any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters):
         raise LaunchError("max_grad_norm cannot clip sparse gradients.", "Drop it, or use sparse=False.")
     torch.nn.utils.clip_grad_norm_(parameters, limit)
-
-
-class BusyClock:
-    """A rank's own seconds a step, before it waits for the others. It never makes a step wait for the GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
-        self._spans: deque[tuple[Any, Any]] = deque(maxlen=64)
-        self._started: Any = None
-
-    def start(self) -> None:
-        self._started = self._now()
-
-    def stop(self) -> None:
-        self._spans.append((self._started, self._now()))
-
-    def take_mean(self) -> float:
-        if self._on_gpu:
-            torch.cuda.synchronize()
-        spans = [
-            start.elapsed_time(end) / 1000 if self._on_gpu else end - start for start, end in self._spans
-        ]
-        self._spans.clear()
-        return sum(spans) / max(len(spans), 1)
-
-    def _now(self) -> Any:
-        if not self._on_gpu:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event

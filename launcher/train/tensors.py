@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,24 +55,31 @@ def fingerprint(tensor: torch.Tensor) -> int:
     return xxhash.xxh3_64_intdigest(raw_bytes(tensor).data)
 
 
-class Mover:
-    """Copies batches to the device. Large pinned tensors travel beside the previous batch's arithmetic."""
+def move_batch(batch: Any, device: torch.device) -> Any:
+    """Only large pinned tensors are worth a stream of their own."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def __call__(self, batch: Any) -> Any:
-        return batch if self._stream is None else map_tensors(self._move, batch)
-
-    def _move(self, item: Any) -> Any:
+    def move(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
-            return item.to(self._device)
+            return item.to(device)
         if size_in_bytes(item) < 2**20 or not item.is_pinned():
-            return item.to(self._device, non_blocking=True)
-        with torch.cuda.stream(self._stream):
-            moved = item.to(self._device, non_blocking=True)
-        main = torch.cuda.current_stream(self._device)
-        main.wait_stream(self._stream)  # type: ignore[arg-type]
-        moved.record_stream(main)
-        return moved
+            return item.to(device, non_blocking=True)
+        return to_device(item, device)
+
+    return map_tensors(move, batch) if device.type == "cuda" else batch
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """To a GPU the copy takes its own stream, so it overlaps with the kernels already queued."""
+    if device.type != "cuda" or tensor.device.type != "cpu":
+        return tensor.to(device)
+    compute, transfer = torch.cuda.current_stream(device), _transfer_stream(device)
+    with torch.cuda.stream(transfer):
+        moved = tensor.to(device, non_blocking=True)
+    compute.wait_stream(transfer)
+    moved.record_stream(compute)
+    return moved
+
+
+@cache
+def _transfer_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -16,7 +16,6 @@ from launcher.errors import LaunchError
 from launcher.train import evaluation, lifecycle, randomness
 from launcher.train import options as check
 from launcher.train.cache.places import Places
-from launcher.train.checkpoints import Damaged, read_tensors, write_tensors
 from launcher.train.context import Context
 from launcher.train.display import Display
 from launcher.train.encoders import Encoder, check_encoders
@@ -29,6 +28,7 @@ from launcher.train.memory import MicroBatch
 from launcher.train.precision import Precision
 from launcher.train.ranks import Ranks
 from launcher.train.reporting import Reporter, in_words
+from launcher.train.tensor_files import Damaged, read_tensors, write_tensors
 
 PathLike = str | os.PathLike[str]
 
@@ -139,7 +139,7 @@ class Trainer:
             epochs=check.whole("epochs", epochs),
             earlier_epochs=self._epochs_done,
             eval_every=None if eval_every is None else check.whole("eval_every", eval_every),
-            goal=None if best is None else check.Goal.parse(best),
+            goal=None if best is None else check.goal(best),
             on_epoch=on_epoch,
         )
         finished = False
@@ -189,15 +189,7 @@ class Trainer:
 
     def load(self, path: PathLike) -> None:
         """Read weights that `save` wrote. Every rank calls this, and gets what rank 0 reads."""
-        found: Any = None
-        if self.is_main:
-            try:
-                found = read_tensors(Path(path).expanduser())[0]
-            except (OSError, Damaged) as error:
-                found = LaunchError(f"Cannot load {path}: {error}.", "Give a file that trainer.save wrote.")
-        found = self._context.ranks.from_main(found)
-        if isinstance(found, LaunchError):
-            raise found
+        found = self._context.ranks.on_main(lambda: _read_weights(path))
         if difference := self._context.head.difference(found):
             raise LaunchError(
                 f"{path} does not fit the module: {difference}.", "Build the module as it was then."
@@ -224,6 +216,13 @@ class Trainer:
             if not nested:
                 context.places.remove_at_exit(True)
                 context.reporter.training("done")
+
+
+def _read_weights(path: PathLike) -> dict[str, torch.Tensor]:
+    try:
+        return read_tensors(Path(path).expanduser())[0]
+    except (OSError, Damaged) as error:
+        raise LaunchError(f"Cannot load {path}: {error}.", "Give a file that trainer.save wrote.") from None
 
 
 def _make_folder(given: PathLike | None, ranks: Ranks) -> Path:

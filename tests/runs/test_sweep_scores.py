@@ -4,9 +4,10 @@ import math
 import pytest
 
 from launcher.errors import LaunchError
+from launcher.metrics import Metric
 from launcher.runs.sweep import overview
 from launcher.runs.sweep.folder import SweepFolder, SweepRecord
-from launcher.runs.sweep.scores import Metric, Scores
+from launcher.runs.sweep.scores import Scores
 from launcher.runs.sweep.status import read_sweep
 from launcher.runs.sweep.watch import TrialLog
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from launcher.diagnose.report.measured import Measured, Track, numbers, steady
-from launcher.units import format_duration, plural
+from launcher.units import plural, rough_duration, rough_size
 
 _IDLE_PERCENT = 40
 _CONTEXT_MB = 1024  # CUDA itself, in a process that then does nothing
@@ -17,15 +17,6 @@ class Advice:
     rule: str
     finding: str
     fix: str
-
-
-def gibibytes(megabytes: float) -> str:
-    return f"{megabytes / 1024:,.1f} GiB" if megabytes >= 1024 else f"{megabytes:.0f} MiB"
-
-
-def rough_duration(seconds: float) -> str:
-    unit = 3600 if seconds > 86400 else 60 if seconds > 600 else 1
-    return format_duration(round(seconds / unit) * unit)
 
 
 def _names(tracks: list[Track]) -> str:
@@ -67,7 +58,7 @@ def idle_gpus(run: Measured) -> Iterator[Advice]:
 
 def shared_gpus(run: Measured) -> Iterator[Advice]:
     if shared := [gpu for gpu in run.gpus if gpu.peak("others_mb") > 0.05 * (gpu.peak("total_mb") or 1e9)]:
-        most = gibibytes(max(gpu.peak("others_mb") for gpu in shared))
+        most = rough_size(max(gpu.peak("others_mb") for gpu in shared))
         fix = "Its use counts theirs too. Take another GPU; on a cluster, tell the admins."
         yield Advice("gpu-shared", f"{_names(shared)}: other processes held up to {most}.", fix)
 
@@ -77,9 +68,8 @@ def starved_by_data(run: Measured) -> Iterator[Advice]:
     fix = (
         f"Use more workers and cores (--cpus-per-gpu {2 * cores}), or decode and resize the data beforehand."
     )
-    if waits := numbers(run.metrics.get("train", []), "data_wait")[
-        1:
-    ]:  # the first includes the workers' start
+    waits = numbers(run.metrics.get("train", []), "data_wait")[1:]  # the first includes the workers' start
+    if waits:
         if median(waits) > 0.25:
             yield Advice("data-starved", f"Training waited for data {median(waits):.0%} of the time.", fix)
         return
@@ -131,10 +121,10 @@ def leaks(run: Measured) -> Iterator[Advice]:
             limit = (
                 track.peak("total_mb") if tracks is run.gpus else run.plan.memory_mb or track.peak("total_mb")
             )
-            finding = f"{what} {track.label} grew by {gibibytes(rate * 60)} a minute, to {gibibytes(now)}."
+            finding = f"{what} {track.label} grew by {rough_size(rate * 60)} a minute, to {rough_size(now)}."
             if limit > now:
                 left = rough_duration((limit - now) / rate)
-                finding += f" It would reach the limit of {gibibytes(limit)} in {left}."
+                finding += f" It would reach the limit of {rough_size(limit)} in {left}."
             yield Advice("memory-leak", finding, fix)
 
 

@@ -9,10 +9,11 @@ import jinja2
 from launcher.diagnose.report import charts
 from launcher.diagnose.report.charts import Chart, Point
 from launcher.diagnose.report.measured import Measured, Track, is_number
-from launcher.diagnose.report.summary import BOOKKEEPING, Summary, summarize
+from launcher.diagnose.report.summary import Summary, summarize
 from launcher.diagnose.report.telemetry import Row
 from launcher.errors import LaunchError
 from launcher.files import shipped
+from launcher.metrics import BOOKKEEPING
 from launcher.runs.folder import RunFolder
 
 _MOST_SCORES = 8

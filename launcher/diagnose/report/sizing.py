@@ -7,9 +7,9 @@ could have used. And only a completed run shows all that a job needs.
 import math
 from collections.abc import Iterator
 
-from launcher.diagnose.report.advice import Advice, gibibytes, rough_duration
+from launcher.diagnose.report.advice import Advice
 from launcher.diagnose.report.measured import Measured, steady
-from launcher.units import format_duration, plural
+from launcher.units import format_duration, plural, rough_duration, rough_size
 
 
 def fit_memory(run: Measured) -> Iterator[Advice]:
@@ -17,7 +17,7 @@ def fit_memory(run: Measured) -> Iterator[Advice]:
     if not limit or not peak:
         return
     better = math.ceil(peak * 1.5 / 1024) + 1  # torchrun, the monitor and peaks between samples
-    finding = f"A node used at most {gibibytes(peak)} of the {gibibytes(limit)} asked for."
+    finding = f"A node used at most {rough_size(peak)} of the {rough_size(limit)} asked for."
     if peak > 0.9 * limit:
         yield Advice("fit-mem", finding, f"That is close to being killed. Next time: --mem {better}G")
     elif _can_shrink(run, run.record.request.mem) and limit >= max(2 * better, better + 8) * 1024:

@@ -5,11 +5,11 @@ from statistics import median
 from typing import Any
 
 from launcher.diagnose.report import advice, sizing
-from launcher.diagnose.report.advice import Advice, gibibytes, rough_duration
+from launcher.diagnose.report.advice import Advice
 from launcher.diagnose.report.measured import Measured, Track, is_number, numbers
-from launcher.units import plural
+from launcher.metrics import BOOKKEEPING
+from launcher.units import plural, rough_duration, rough_size
 
-BOOKKEEPING = {"format", "kind", "time", "fit", "epoch", "step"}
 _MOST_GPU_LINES = 16
 
 
@@ -71,10 +71,10 @@ def _facts(run: Measured) -> dict[str, str]:
         facts[label] = ", ".join(scores[:8])
     if run.nodes:
         cpu = max(node.mean("cpu") or 0 for node in run.nodes)
-        limit = f" of {gibibytes(run.plan.memory_mb)}" if run.plan.memory_mb else ""
+        limit = f" of {rough_size(run.plan.memory_mb)}" if run.plan.memory_mb else ""
         facts["CPU"] = f"{cpu:.1f} of {plural(run.plan.cpus_per_node, 'core')} a node on average"
         facts["memory"] = (
-            f"{gibibytes(max(node.peak('memory_mb') for node in run.nodes))}{limit} a node at most"
+            f"{rough_size(max(node.peak('memory_mb') for node in run.nodes))}{limit} a node at most"
         )
     return facts
 
@@ -83,7 +83,7 @@ def _gpu(gpu: Track) -> dict[str, Any]:
     use, watts, peak, total = gpu.mean("use"), gpu.mean("watts"), gpu.peak("memory_mb"), gpu.peak("total_mb")
     parts = [
         "use unknown" if use is None else f"{use:.0f}% busy",
-        f"{gibibytes(peak)} of {gibibytes(total)} at most",
+        f"{rough_size(peak)} of {rough_size(total)} at most",
     ]
     name = gpu.samples[-1]["name"]
     return {

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import LaunchError
+from launcher.errors import newer_format
 from launcher.files import read_json, read_json_lines
+from launcher.node.monitor.history import FORMAT
 
 Row = dict[str, Any]
 
@@ -70,10 +71,8 @@ def _latest(run_dir: Path) -> list[Row]:
 
 def _known(rows: Iterable[Row]) -> list[Row]:
     whole = [row for row in rows if "format" in row]
-    if any(row["format"] != 1 for row in whole):
-        raise LaunchError(
-            "this run's telemetry was written by a newer release.", "Upgrade launch to read it."
-        )
+    for version in {row["format"] for row in whole} - {FORMAT}:
+        raise newer_format("this run's telemetry", version, FORMAT)
     return whole
 
 

@@ -16,6 +16,7 @@ from launcher.diagnose.why.pending import explain_pending
 from launcher.diagnose.why.run_fixes import fit_to_run
 from launcher.diagnose.why.stacks import own_frame
 from launcher.files import read_json, read_text
+from launcher.metrics import NOT_FINITE
 from launcher.node.boot.exit_code import first_failure
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_status
@@ -72,7 +73,7 @@ def _never_started(run: RunFolder, status: Status) -> Explanation:
 
 
 def _completed(run: RunFolder) -> Explanation:
-    if (loss := read_json(run.path / "progress.json").get("loss")) in ("nan", "inf", "-inf"):
+    if (loss := read_json(run.path / "progress.json").get("loss")) in NOT_FINITE:
         return _usual("nan-loss", f"The job completed, but its last loss was {loss}.")
     found = explain_lines(_lines(run.log()))
     return (

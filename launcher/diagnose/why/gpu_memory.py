@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from launcher.units import rough_size
+
 _SIZE = r"(\d{1,15}(?:\.\d+)?) ?(bytes|[KMGT]iB)"
 _GIB = {"bytes": 2.0**-30, "KiB": 2.0**-20, "MiB": 2.0**-10, "GiB": 1.0, "TiB": 1024.0}
 _CONTEXT_GIB = 1.0  # what CUDA and its libraries take in a process, outside torch's allocator
@@ -80,4 +82,4 @@ def _parse(message: str) -> _Memory | None:
 
 
 def _shown(gib: float) -> str:
-    return f"{gib:.1f} GiB" if gib >= 1 else f"{gib * 1024:.0f} MiB"
+    return rough_size(gib * 1024)

@@ -7,6 +7,7 @@ from typing import Any
 from launcher.files import write_atomically
 
 Row = dict[str, Any]
+FORMAT = 1
 MOST_ROWS = 600
 
 

@@ -10,7 +10,7 @@ import psutil
 
 from launcher.node.gpus import Gpu, visible_gpus
 from launcher.node.monitor.family import below, family_tree
-from launcher.node.monitor.history import History, Row
+from launcher.node.monitor.history import FORMAT, History, Row
 from launcher.node.monitor.ranks import NodeRanks
 from launcher.node.monitor.usage import RankMeter
 
@@ -22,7 +22,12 @@ _CPU_SHARE = 0.005
 class Sampler:
     def __init__(self, run_dir: Path, attempt: int, ranks: NodeRanks) -> None:
         self._ranks = ranks
-        self._heading = {"format": 1, "attempt": attempt, "node": ranks.node, "host": socket.gethostname()}
+        self._heading = {
+            "format": FORMAT,
+            "attempt": attempt,
+            "node": ranks.node,
+            "host": socket.gethostname(),
+        }
         self._history = History(run_dir / "telemetry", attempt, ranks.node)
         self._gpus = visible_gpus()
         present = {pid for gpu in self._gpus for pid in gpu.processes}

@@ -1,44 +1,17 @@
 """What a trial scored, from the rows of its `metrics.jsonl`."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from launcher.errors import LaunchError
 from launcher.files import read_json_lines
+from launcher.metrics import BOOKKEEPING, NOT_FINITE, Metric
 from launcher.runs.folder import RunFolder
 
 # The first kind of row that has a name supplies it, so that a test score never outranks a validation score.
 _KINDS = ("log", "val", "eval", "train")
-_BOOKKEEPING = {"format", "kind", "time", "fit", "epoch", "step"}
-_NOT_FINITE = ("nan", "inf", "-inf")
 _DECODER = msgspec.json.Decoder(dict)
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    maximise: bool
-
-    @classmethod
-    def parse(cls, text: str) -> "Metric":
-        name, colon, direction = (part.strip() for part in text.rpartition(":"))
-        if not name or direction.lower() not in ("max", "min"):
-            name = (name if colon else direction) or "f1"
-            raise LaunchError(
-                f"--metric {text} does not name a score and say which way is better.",
-                f"Write --metric {name}:max or --metric {name}:min.",
-            )
-        return cls(name, direction.lower() == "max")
-
-    def __str__(self) -> str:
-        return f"{self.name}:{'max' if self.maximise else 'min'}"
-
-    def order(self, score: float | None) -> float:
-        """Sorts the best first, and last those with no score."""
-        return math.inf if score is None or math.isnan(score) else -score if self.maximise else score
 
 
 class Scores:
@@ -54,7 +27,7 @@ class Scores:
             sources.append(("val", metric.name.removeprefix("val_")))
         for kind, name in sources:
             if values := [row[name] for row in self._rows[kind] if _is_score(row.get(name))]:
-                finite = [value for value in values if value not in _NOT_FINITE and math.isfinite(value)]
+                finite = [value for value in values if value not in NOT_FINITE and math.isfinite(value)]
                 return min(finite, key=metric.order, default=math.nan)
         return None
 
@@ -71,7 +44,7 @@ class Scores:
         return {
             name: float(value) if isinstance(value, str) else value
             for name, value in found.items()
-            if name not in _BOOKKEEPING and _is_score(value)
+            if name not in BOOKKEEPING and _is_score(value)
         }
 
 
@@ -86,4 +59,4 @@ def read_rows(run: RunFolder) -> list[dict[str, Any]]:
 
 
 def _is_score(value: object) -> bool:
-    return type(value) in (int, float) or value in _NOT_FINITE
+    return type(value) in (int, float) or value in NOT_FINITE

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launcher.errors import LaunchError
+from launcher.metrics import Metric
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Queue, Status, one_query, read_status
 from launcher.runs.sweep.folder import SweepFolder, SweepRecord
-from launcher.runs.sweep.scores import Metric, Scores
+from launcher.runs.sweep.scores import Scores
 from launcher.slurm.commands import SlurmError
 
 

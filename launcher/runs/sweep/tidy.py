@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 from launcher.files import read_json
+from launcher.metrics import Metric
 from launcher.runs.folder import RunFolder
 from launcher.runs.sweep.folder import SweepFolder
-from launcher.runs.sweep.scores import Metric, Scores
+from launcher.runs.sweep.scores import Scores
 
 
 def tidy(sweep: SweepFolder) -> None:

@@ -12,7 +12,7 @@ from launcher.train.cache.shelf import Shelf
 from launcher.train.cache.survey import Fields, Inputs
 from launcher.train.context import Context
 from launcher.train.passes import Pass
-from launcher.units import plural
+from launcher.units import plural, rough_size
 
 
 class Uncacheable(Exception):
@@ -60,7 +60,7 @@ class Filler:
         if started.encoded:
             stored = _as_rows(started.encoded)
             if not self.shelf.writer.written:
-                self._announce(int(stored.sizes.mean() * self._samples))
+                self._announce(stored.sizes.mean() * self._samples / 2**20)
             self.shelf.add(started.encoded.keys, stored)
         started.records[~started.found] = self.shelf.look_up(started.keys[~started.found])[0]
         self.records.append(started.records)
@@ -100,16 +100,18 @@ class Filler:
                 raise Uncacheable("its output grows with the padding in more than one dimension")
         return self._per_token
 
-    def _announce(self, size: int) -> None:
+    def _announce(self, megabytes: float) -> None:
         folder = self.shelf.writer.path.parent
         each = f" for each of {self._views} views" if self._views > 1 else ""
         self._display.once(
             f'caching encoder "{self._encoder.name}" for {plural(self._samples, "sample")} '
-            f"in {folder}: up to {_in_units(size)}{each}"
+            f"in {folder}: up to {rough_size(megabytes)}{each}"
         )
         folder.mkdir(parents=True, exist_ok=True)
-        if size > (free := shutil.disk_usage(folder).free):
-            raise Uncacheable(f"its features need {_in_units(size)}, and {folder} has {_in_units(free)} free")
+        if megabytes > (free := shutil.disk_usage(folder).free / 2**20):
+            raise Uncacheable(
+                f"its features need {rough_size(megabytes)}, and {folder} has {rough_size(free)} free"
+            )
 
 
 def _as_rows(encoded: Encoded) -> rows.Rows:
@@ -118,7 +120,3 @@ def _as_rows(encoded: Encoded) -> rows.Rows:
     if encoded.lengths is None:
         return rows.from_batch(encoded.features, len(encoded.keys))
     return rows.from_values([row[:n] for row, n in zip(encoded.features, encoded.lengths, strict=True)])
-
-
-def _in_units(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{max(size / 2**20, 0.1):,.1f} MiB"

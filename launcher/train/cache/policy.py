@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from launcher.errors import LaunchError
 from launcher.train.cache.building import Build, Built
 from launcher.train.cache.fetching import Fetcher
 from launcher.train.cache.shelf import Shelf, find_shelf
@@ -130,7 +129,8 @@ class FeatureCache:
 
     def _build(self, view: int) -> Built:
         context = self._context
-        self._find_shelves()
+        self._shelves, refused = context.ranks.on_main(self._find_shelves)
+        self._turn_live(refused)
         if not self._cached():
             return Built()
         walk = Pass(context, "cache", np.arange(self._length), view, self._size)
@@ -152,24 +152,16 @@ class FeatureCache:
         about = [context.reporter.fit, view, self._length, self._size, context.ranks.size, int(first)]
         return xxhash.xxh32_hexdigest(str(about).encode())
 
-    def _find_shelves(self) -> None:
-        context = self._context
-        root, refused = context.places.features, {}
-        found: Any = dict(self._shelves)
-        for name in [name for name in self._cached() if name not in found and context.ranks.is_main]:
-            encoder = context.encoders[name]
+    def _find_shelves(self) -> tuple[dict[str, Path], dict[str, str]]:
+        """Each encoder's shelf, or the reason why it has none."""
+        root, found, refused = self._context.places.features, dict(self._shelves), {}
+        for name in [name for name in self._cached() if name not in found]:
+            encoder = self._context.encoders[name]
             try:
                 found[name] = find_shelf(root, encoder, encoder.inputs(self._first.batch))
             except OSError as error:
                 refused[name] = f"cannot write to {root} ({error.strerror})"
-            except LaunchError as error:
-                found = error
-                break
-        found, refused = context.ranks.from_main((found, refused))
-        if isinstance(found, LaunchError):
-            raise found
-        self._shelves = found
-        self._turn_live(refused)
+        return found, refused
 
     def _turn_live(self, refused: dict[str, str]) -> None:
         for name, reason in refused.items():

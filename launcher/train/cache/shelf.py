@@ -13,12 +13,12 @@ import numpy as np
 import torch
 import xxhash
 
-from launcher.errors import LaunchError
+from launcher.errors import newer_format
 from launcher.files import read_json, write_atomically
 from launcher.train.cache.rows import Rows
 from launcher.train.cache.segments import RECORD, Segments, Unreadable, Writer, read_index
-from launcher.train.checkpoints import Damaged, read_tensors, write_tensors
 from launcher.train.encoders import Encoder
+from launcher.train.tensor_files import Damaged, read_tensors, write_tensors
 
 FORMAT = 1
 _PROBE = "probe.safetensors"
@@ -41,10 +41,7 @@ def _check_format(root: Path) -> None:
     marker = root / "cache.json"
     version = read_json(marker).get("format")
     if isinstance(version, int) and version > FORMAT:
-        raise LaunchError(
-            f"The cache in {root} has format {version}, but this release reads up to {FORMAT}.",
-            "Upgrade slurm-launcher, or give another cache= folder.",
-        )
+        raise newer_format(f"The cache in {root}", version, FORMAT, ", or give another cache= folder")
     if version is None:
         root.mkdir(parents=True, exist_ok=True)
         write_atomically(marker, json.dumps({"format": FORMAT}))

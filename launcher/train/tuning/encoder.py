@@ -8,8 +8,9 @@ import torch
 
 from launcher import errors
 from launcher.train.frozen import Frozen
+from launcher.train.precision import HALF
 from launcher.train.tuning.batches import Fields
-from launcher.train.tuning.recipe import HALF, Recipe
+from launcher.train.tuning.recipe import Recipe
 from launcher.train.tuning.runner import Runner
 from launcher.train.tuning.search import Search
 

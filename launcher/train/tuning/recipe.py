@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from launcher.train.precision import HALF
 
 Arithmetic = Literal["half", "autocast", "tf32", "plain"]
 Convolutions = Literal["fused", "folded", "channels_last", "plain"]

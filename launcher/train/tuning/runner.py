@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 import torch
 
 from launcher.errors import LaunchError
 from launcher.train.frozen import Frozen
-from launcher.train.tensors import map_tensors
+from launcher.train.precision import HALF
+from launcher.train.tensors import map_tensors, to_device
 from launcher.train.tuning import batches
 from launcher.train.tuning.batches import Fields
-from launcher.train.tuning.recipe import HALF, Recipe
+from launcher.train.tuning.recipe import Recipe
 from launcher.train.tuning.weights import in_layout, stand_ins_for
 
 
@@ -47,7 +47,7 @@ class Runner:
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         if positions == list(range(len(positions))):
             return joined
-        return joined[_to_device(torch.tensor(positions), self._device)]
+        return joined[to_device(torch.tensor(positions), self._device)]
 
     def _encode(self, fields: Fields) -> torch.Tensor:
         features = self._frozen(map_tensors(self._prepare, fields))
@@ -64,7 +64,7 @@ class Runner:
         if not isinstance(value, torch.Tensor):
             return value.to(self._device)
         channels_last = self.recipe.convolutions != "plain"
-        return in_layout(_to_device(value, self._device), self.recipe.weight_dtype, channels_last)
+        return in_layout(to_device(value, self._device), self.recipe.weight_dtype, channels_last)
 
     @contextmanager
     def _arithmetic(self) -> Iterator[None]:
@@ -106,20 +106,3 @@ def _tf32() -> Iterator[None]:
         yield
     finally:
         setattr(matmul, name, before)
-
-
-def _to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """To a GPU the copy takes its own stream, so it overlaps with the kernels already queued."""
-    if device.type != "cuda" or tensor.device.type != "cpu":
-        return tensor.to(device)
-    compute, transfer = torch.cuda.current_stream(device), _transfer_stream(device)
-    with torch.cuda.stream(transfer):
-        moved = tensor.to(device, non_blocking=True)
-    compute.wait_stream(transfer)
-    moved.record_stream(compute)
-    return moved
-
-
-@cache
-def _transfer_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

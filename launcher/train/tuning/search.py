@@ -14,10 +14,11 @@ from torch import nn
 
 from launcher.train.frozen import Frozen
 from launcher.train.memory import is_out_of_memory
+from launcher.train.precision import HALF
 from launcher.train.tuning import batches
 from launcher.train.tuning.batches import Fields, Piece
 from launcher.train.tuning.folding import can_fold
-from launcher.train.tuning.recipe import HALF, Arithmetic, Convolutions, Recipe
+from launcher.train.tuning.recipe import Arithmetic, Convolutions, Recipe
 from launcher.train.tuning.runner import Runner
 
 PROBE_ROWS = 4

@@ -1,0 +1,53 @@
+"""The rows of `metrics.jsonl`, and the score by which epochs or trials are ranked."""
+
+import math
+import time
+from typing import Any, NamedTuple
+
+from launcher.errors import LaunchError
+
+FORMAT = 1
+BOOKKEEPING = frozenset({"format", "kind", "time", "fit", "epoch", "step"})  # keys that are no scores
+NOT_FINITE = ("nan", "inf", "-inf")  # stored as text, since JSON has no such numbers
+
+
+class Metric(NamedTuple):
+    name: str
+    maximise: bool
+
+    @classmethod
+    def parse(cls, text: str, spelled: str = "--metric {}") -> "Metric":
+        """From `f1:max`. `spelled` is how the user gives it."""
+        name, colon, direction = (part.strip() for part in text.rpartition(":"))
+        if not name or direction.lower() not in ("max", "min"):
+            name = (name if colon else direction) or "f1"
+            raise LaunchError(
+                f"{spelled.format(text)} does not name a score and say which way is better.",
+                f"Write {spelled.format(f'{name}:max')} or {spelled.format(f'{name}:min')}.",
+            )
+        return cls(name, direction.lower() == "max")
+
+    def __str__(self) -> str:
+        return f"{self.name}:{'max' if self.maximise else 'min'}"
+
+    def order(self, score: float | None) -> float:
+        """Sorts the best first, and last those with no score."""
+        return math.inf if score is None or math.isnan(score) else -score if self.maximise else score
+
+    def improves(self, score: float, best: float | None) -> bool:
+        return not math.isnan(score) and (best is None or self.order(score) < self.order(best))
+
+
+def stamp(**more: Any) -> dict[str, Any]:
+    """What every row begins with."""
+    return {"format": FORMAT, **more, "time": time.time()}
+
+
+def for_json(value: Any) -> Any:
+    """Tensors, NumPy values and numbers that are not finite, at any depth, as JSON can hold them."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {str(key): for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [for_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
