@@ -43,8 +43,10 @@ def test_resnet(precision):
     assert batch_norm_calls(tuned, pictures()) == 0
 
 
-def test_densenet_keeps_only_the_norms_that_follow_no_convolution():
-    tuned = check(Frozen(timm.create_model("densenet121", num_classes=0), "image"), pictures(), "full")
+@pytest.mark.parametrize("precision", ["full", "bf16"])
+def test_densenet_keeps_only_the_norms_that_follow_no_convolution(precision):
+    tuned = check(Frozen(timm.create_model("densenet121", num_classes=0), "image"), pictures(), precision)
+    assert tuned.choices["arithmetic"] == ("half" if precision == "bf16" else "plain")
     assert batch_norm_calls(tuned, pictures()) == 62  # of 121
 
 

@@ -73,7 +73,9 @@ class StandIns:
             if isinstance(part, torch.jit.ScriptModule):
                 continue
             # Buffers (statistics, rotary frequencies) are small, and suffer most from rounding.
-            dtype = None if isinstance(part, BATCH_NORM) else self._recipe.weight_dtype
+            # A norm's weights must match its statistics, also in the bare module that tracing leaves of it.
+            is_norm = isinstance(part, BATCH_NORM) or "running_var" in part._buffers
+            dtype = None if is_norm else self._recipe.weight_dtype
             for name, table in (
                 ("_parameters", {key: self._convert(t, dtype) for key, t in part._parameters.items()}),
                 ("_buffers", {key: self._convert(t, None) for key, t in part._buffers.items()}),
