@@ -13,11 +13,13 @@ import torch
 import torch.distributed as dist
 
 from launcher.errors import LaunchError
-from launcher.train.tensors import fingerprint
+from launcher.train.tensors import fingerprint, size_in_bytes
 
 T = TypeVar("T")
 # One rank may wait hours for another's share of a cache or an evaluation. Hangs are the monitor's business.
 _LONG_WAIT = datetime.timedelta(days=7)
+# Up to these sizes gloo's time is all latency, and its all-gather takes half the hops of its all-reduce.
+_GATHERED_RANKS, _GATHERED_BYTES = 16, 2**19
 
 
 class Ranks:
@@ -33,8 +35,14 @@ class Ranks:
         self.sum(torch.zeros(1, device=self.device))  # NCCL takes its memory now, before batches fill the GPU
 
     def sum(self, tensor: torch.Tensor) -> None:
-        if self.size > 1 or (self.grouped and tensor.is_cuda):
-            dist.all_reduce(tensor, group=None if tensor.is_cuda else self._talk)
+        if tensor.is_cuda:
+            if self.grouped:
+                dist.all_reduce(tensor)
+        elif self.size > 1:
+            if self.size <= _GATHERED_RANKS and self.size * size_in_bytes(tensor) <= _GATHERED_BYTES:
+                self._sum_by_gathering(tensor)
+            else:
+                dist.all_reduce(tensor, group=self._talk)
 
     def copy_from_main(self, tensor: torch.Tensor) -> None:
         if self.grouped:
@@ -94,6 +102,14 @@ class Ranks:
         each, extra = divmod(count, self.size)
         start = self.rank * each + min(self.rank, extra)
         return slice(start, start + each + (self.rank < extra))
+
+    def _sum_by_gathering(self, tensor: torch.Tensor) -> None:
+        """Added in rank order, so that every rank gets the same bits."""
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor, group=self._talk)
+        torch.add(parts[0], parts[1], out=tensor)
+        for part in parts[2:]:
+            tensor.add_(part)
 
 
 def _start() -> torch.device:

@@ -52,9 +52,10 @@ def pad(samples):
     }
 
 
-def mlp(inputs=6, dropout=0.0):
+def mlp(inputs=6, dropout=0.0, hidden=8):
     torch.manual_seed(1)
-    return nn.Sequential(nn.Linear(inputs, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, CLASSES)).double()
+    layers = nn.Linear(inputs, hidden), nn.Tanh(), nn.Dropout(dropout), nn.Linear(hidden, CLASSES)
+    return nn.Sequential(*layers).double()
 
 
 def encoders(**options):

@@ -42,6 +42,7 @@ def sparse_tagging():
 
 EXACT = {
     "batch of 128": lambda: Problem(Points(300), batch_size=128),
+    "gradients too large to gather": lambda: Problem(Points(20), problems.mlp(hidden=4096)),
     "last batch of one": lambda: Problem(Points(33)),
     "fewer samples than ranks": lambda: Problem(Points(2)),
     "adam, clipping and a scheduler": lambda: Problem(
