@@ -15,7 +15,7 @@ from torch.utils.data import Subset, default_collate
 
 from launcher.errors import LaunchError
 from launcher.train import Frozen
-from launcher.train.cache import rows
+from launcher.train.cache import rows, segments
 from launcher.train.cache.shelf import Shelf
 from tests.train import problems
 from tests.train.problems import Points, Problem, distance, each_sample, weights, with_encoders
@@ -218,7 +218,9 @@ def test_damage_between_runs_is_encoded_again(how, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("how", ["cut", "altered", "gone"])
-def test_damage_during_a_run_falls_back_to_live_encoding(how, capsys):
+@pytest.mark.parametrize("large_from", [2**30, 0], ids=["small", "prefetched"])
+def test_damage_during_a_run_falls_back_to_live_encoding(how, large_from, monkeypatch, capsys):
+    monkeypatch.setattr(segments, "_LARGE_BYTES", large_from)
     problem = with_encoders(Points(300))
     trainer = problem.trainer()
     trainer.fit(problem.data, 3, on_epoch=lambda _: harm(trainer.dir, how))

@@ -18,6 +18,7 @@ RECORD = np.dtype(
     [("key", "<u8"), ("checksum", "<u8"), ("offset", "<i8"), ("size", "<u4"), ("segment", "<u4")]
 )
 _SIZE_CHECK_EVERY_S = 1.0
+_LARGE_BYTES = 2**30  # a smaller table soon lies in memory whole
 
 
 class Unreadable(Exception):
@@ -78,15 +79,18 @@ def read_index(path: Path) -> np.ndarray:
 class Segments:
     """Reads rows through memory maps, so a cache may be larger than the memory."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], large: bool = False) -> None:
         self.paths = list(paths)
+        self._prefetches = large and hasattr(mmap, "MADV_WILLNEED")
         self._maps: dict[int, mmap.mmap] = {}
         self._checked = -math.inf
 
     def read(self, records: np.ndarray) -> Rows:
         self._drop_shrunken_maps()
-        places = zip(*(records[name].tolist() for name in ("segment", "offset", "size")), strict=True)
+        places = list(zip(*(records[name].tolist() for name in ("segment", "offset", "size")), strict=True))
         views = {number: memoryview(self._map(number)) for number in set(records["segment"].tolist())}
+        if self._prefetches:
+            self._prefetch(places)
         parts = [views[number][offset : offset + size] for number, offset, size in places]
         rows = Rows(np.frombuffer(bytearray().join(parts), np.uint8), records["size"].astype(np.int64))
         if len(rows.data) != rows.sizes.sum() or (rows.sizes % 8).any() or not rows.sizes.all():
@@ -116,6 +120,13 @@ class Segments:
                 ) from None
         return self._maps[number]
 
+    def _prefetch(self, places: list[tuple[int, int, int]]) -> None:
+        """Ask for just these rows, all at once. A page fault would wait, and read megabytes around each."""
+        with contextlib.suppress(OSError, ValueError):  # a row beyond the file's end is reported when read
+            for number, offset, size in places:
+                before = offset % mmap.PAGESIZE
+                self._maps[number].madvise(mmap.MADV_WILLNEED, offset - before, before + size)
+
     def _drop_shrunken_maps(self) -> None:
         """Touching a page beyond a file's end kills the process. Asking at every read is slow on Lustre."""
         if time.monotonic() - self._checked >= _SIZE_CHECK_EVERY_S:
@@ -135,7 +146,7 @@ class Table:
         for paths, records in shares:
             records["segment"] = np.array([numbers[path] for path in paths], np.uint32)[records["segment"]]
         self.records = np.concatenate([records for _, records in shares])
-        self.segments = Segments(list(numbers))
+        self.segments = Segments(list(numbers), large=self.size_in_bytes >= _LARGE_BYTES)
 
     @property
     def size_in_bytes(self) -> int:
