@@ -13,9 +13,13 @@ from launcher.errors import LaunchError
 
 
 def shipped(name: str) -> Path:
-    """`templates` or `cluster_configs`: inside the package in a wheel, beside it in a checkout."""
+    """`templates`, `cluster_configs` or `docs`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return package / name if (package / name).is_dir() else package.parent / name
+
+
+def manual(page: str) -> Path:
+    return shipped("docs") / f"{page}.md"
 
 
 def read_text(path: Path, limit_mb: int = 1) -> str:
@@ -45,7 +49,7 @@ def decode_text(data: bytes) -> str:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which then takes the place of `path`. Readers see the old or the new, never a part."""
+    """A draft to write, which then takes the place of `path`. Readers never see a part of it."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         yield draft

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,8 @@ def test_init_and_submit_work_from_an_install(user, tmp_path, source):
     assert launch("init") == "Wrote launch.toml and train.py.\n"
     assert f"LAUNCH_PYTHON={home}/bin/python" in launch("submit", "--gpus", "3", "--dry-run")
     if source == "wheel":
+        manual = Path(launch("--help").rpartition("Manual: ")[2].strip())
+        assert manual.is_relative_to(home) and (manual / "clusters.md").is_file()
         assert "3 CPU ranks" in launch("submit", "--gpus", "3")
         assert (user.folder / "runs/train-1/head.safetensors").exists()
         launch("report")

@@ -10,6 +10,7 @@ import typer
 from launcher import __version__
 from launcher.cli.output import say
 from launcher.errors import LaunchError
+from launcher.files import shipped
 
 VERBS = [
     *("init", "submit", "sweep", "status", "logs", "cancel", "resume"),
@@ -31,6 +32,7 @@ def launch(version: Annotated[bool, typer.Option("--version", help="Print the ve
 def build_app(verbs: list[str]) -> typer.Typer:
     app = typer.Typer(
         no_args_is_help=True,
+        epilog=f"\b\nManual: {shipped('docs')}",  # \b keeps the path on one line
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},

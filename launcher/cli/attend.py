@@ -1,8 +1,10 @@
 """What the terminal shows from the moment a job is started."""
 
+import contextlib
+import shutil
 import signal
 import sys
-import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -11,32 +13,47 @@ import typer
 from launcher.cli.live_log import LiveLog
 from launcher.cli.output import say, show, show_json
 from launcher.planning.plan import Plan
-from launcher.runs import control, local
+from launcher.runs import control
 from launcher.runs.folder import RunFolder
+from launcher.runs.rehearsal import Rehearsal
 from launcher.runs.status import Status
-from launcher.runs.watch import watch
+from launcher.runs.sweep.folder import SweepFolder
+from launcher.runs.watch import QueueNews, watch
 
 
-def show_plan(plan: Plan) -> None:
-    say(plan.explain())
+def show_plan(plan: Plan, expected_start: str | None = None) -> None:
+    say(plan.explain(shutil.get_terminal_size().columns if sys.stderr.isatty() else None))
     for warning in plan.warnings:
         say(warning, "warning")
+    if expected_start:
+        say(f"Slurm expects it to start: {expected_start}")
 
 
-def show_expected_start(start: str | None) -> None:
-    if start:
-        say(f"Slurm expects it to start: {start}")
-
-
-def announce(run: RunFolder, as_json: bool) -> None:
-    record = run.read_record()
+def announce(run: RunFolder | SweepFolder, job_id: str | None, as_json: bool) -> None:
+    name, is_sweep = run.name, isinstance(run, SweepFolder)
+    folder = run.path.relative_to(Path.cwd()) if run.path.is_relative_to(Path.cwd()) else run.path
     if as_json:
-        show_json({"run": run.name, "dir": str(run.path), "job_id": record.job_id})
-    elif record.plan.local:
-        say(f"Started {run.name} in {short_path(run.path)}")
+        show_json({"run": name, "dir": str(run.path), "job_id": job_id})
+    elif job_id:
+        show(f"Submitted {name} as job {job_id}, in {folder}")
+        say(f"  launch status {name}    launch logs {name}{'/0' * is_sweep} -f    launch cancel {name}")
     else:
-        show(f"Submitted {run.name} as job {record.job_id}, in {short_path(run.path)}")
-        say(f"  launch status {run.name}    launch logs {run.name} -f    launch cancel {run.name}")
+        say(f"Started {name} in {folder}" + f". To read along: launch logs {name} -f" * is_sweep)
+
+
+@contextlib.contextmanager
+def until_interrupted(name: str, is_local: bool, cancel: Callable[[], object]) -> Iterator[None]:
+    """What runs here ends with the terminal, except under nohup. A Slurm job outlives it."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if is_local else ():
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except (KeyboardInterrupt, BrokenPipeError):
+        if is_local:
+            cancel()
+        say(f"\n{name} is cancelled." if is_local else f"\n{name} goes on. To end it: launch cancel {name}")
+        raise typer.Exit(130) from None
 
 
 def attend(
@@ -46,64 +63,39 @@ def attend(
     follow: bool,
     as_json: bool,
     offset: int = 0,
-    warn_after: float | None = None,
+    rehearsal: Rehearsal | None = None,
 ) -> None:
-    """A local run is always followed, and ends with the terminal. A Slurm job outlives it."""
-    is_local = run.read_record().plan.local
-    if is_local:
-        end_with_the_terminal()
-    try:
-        announce(run, as_json)
+    """A local run is always followed."""
+    record = run.read_record()
+    is_local = record.plan.local
+    with until_interrupted(run.name, is_local, lambda: control.cancel(run)):
+        announce(run, record.job_id, as_json)
         if not (is_local or wait or follow):
             return
         stream = (sys.stderr if as_json else sys.stdout) if is_local or follow else None
-        status = follow_run(run, run.log(), stream, offset, warn_after)
-    except (KeyboardInterrupt, BrokenPipeError):
-        if is_local:
-            control.cancel(run)
-        say(
-            f"\n{run.name} is cancelled."
-            if is_local
-            else f"\n{run.name} goes on. To end it: launch cancel {run.name}"
-        )
-        raise typer.Exit(130) from None
+        status = follow_run(run, run.log(), stream, offset, rehearsal)
     _explain_failure(run, status, log_was_shown=stream is not None)
     raise typer.Exit(status.shell_code)
 
 
-def end_with_the_terminal() -> None:
-    """TERM and a closed terminal count as Ctrl-C, except under nohup."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
-
-
 def follow_run(
-    run: RunFolder, log: Path, stream: TextIO | None, offset: int = 0, warn_after: float | None = None
+    run: RunFolder, log: Path, stream: TextIO | None, offset: int = 0, rehearsal: Rehearsal | None = None
 ) -> Status:
-    warn_at, told = None if warn_after is None else time.monotonic() + warn_after, None
+    queue = QueueNews(run.name)
     with LiveLog(log, run.path / "progress.json", stream, offset) as live:
         for status in watch(run):
             live.update()
-            if status.state == "PENDING" and status.reason and status.reason != told:
-                told = status.reason
-                say(f"{run.name} is waiting in the queue ({told}).")
-            if warn_at and time.monotonic() > warn_at and run.attempt_count():
-                warn_at = None
+            if news := queue.of(status):
+                say(news)
+            if rehearsal and rehearsal.interrupt_if_due(run):
                 say("Rehearsing the time limit: asking the ranks to save and stop.", "note")
-                local.warn(run, run.read_record().pid or 0)
-    if warn_after is not None and not status.restarts and status.state == "COMPLETED":
-        cause = "it ended sooner" if warn_at else "it did not save and stop (see docs/long-runs.md)"
-        say(f"the job was never resumed: {cause}.", "warning")
+    if rehearsal and (shortfall := rehearsal.shortfall(status)):
+        say(shortfall, "warning")
     return status
 
 
-def short_path(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
 def _explain_failure(run: RunFolder, status: Status, log_was_shown: bool) -> None:
-    in_the_log = (run.attempt(run.attempt_count() - 1) / "explained").exists()
+    in_the_log = (run.last_attempt() / "explained").exists()
     if status.state not in ("COMPLETED", "CANCELLED") and not (log_was_shown and in_the_log):
         from launcher.diagnose.why import explain_run  # a healthy run does not pay for the import
 

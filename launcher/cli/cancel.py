@@ -4,9 +4,9 @@ import typer
 
 from launcher.cli.output import show
 from launcher.runs import control
+from launcher.runs.lookup import find
 from launcher.runs.sweep import control as sweep_control
 from launcher.runs.sweep.folder import SweepFolder
-from launcher.runs.sweep.lookup import find
 
 
 def command(

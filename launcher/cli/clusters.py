@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.output import say, show, show_table
+from launcher.cli.output import say, show, show_details, show_table
 from launcher.errors import LaunchError
 from launcher.runs import cluster_tables, clusters, profiles
 
@@ -26,5 +26,6 @@ def command(
         return
     cluster = clusters.resolve_cluster(name, dry_run=bool(name))
     file = [("file", str(profiles.find_profile(name)))] if name else []
-    show("\n".join(f"{label:<10} {text}" for label, text in cluster_tables.details(cluster) + file) + "\n")
+    show_details(cluster_tables.details(cluster) + file)
+    show("")
     show_table(cluster_tables.PARTITION_HEADINGS, cluster_tables.partition_rows(cluster))

@@ -8,8 +8,8 @@ from launcher.cli.attend import follow_run
 from launcher.cli.attend_sweep import follow_sweep, print_log
 from launcher.cli.live_log import LiveLog
 from launcher.cli.output import say
+from launcher.runs.lookup import find
 from launcher.runs.sweep.folder import SweepFolder
-from launcher.runs.sweep.lookup import find
 from launcher.runs.sweep.watch import TrialLog
 
 

@@ -26,6 +26,10 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     show("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
 
 
+def show_details(rows: Iterable[tuple[str, str]]) -> None:
+    show("\n".join(f"{label:<10} {text}" for label, text in rows))
+
+
 def say(text: str, label: str = "") -> None:
     """Talk, with an optional `error`, `warning` or `note` label."""
     prefix = f"{label}: " if label else ""

@@ -6,7 +6,7 @@ import typer
 from launcher.cli import options
 from launcher.cli.output import say, show, show_json
 from launcher.diagnose.report.page import write_report
-from launcher.runs.sweep.lookup import find_one_run
+from launcher.runs.lookup import find_one_run
 
 _OUTPUT = typer.Option(
     "--output", "-o", metavar="FILE", help="The page. Default: report.html in the run's folder."

@@ -1,21 +1,17 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from launcher.cli import options
-from launcher.cli.attend import attend, show_expected_start, show_plan
+from launcher.cli.attend import attend, show_plan
 from launcher.cli.attend_sweep import MaxParallel, attend_sweep
 from launcher.cli.output import say
 from launcher.errors import LaunchError
 from launcher.planning.request import Request
 from launcher.runs import control
-from launcher.runs.draft import Draft
-from launcher.runs.folder import RunFolder
-from launcher.runs.submit import confirm
+from launcher.runs.lookup import find
 from launcher.runs.sweep import control as sweep_control
 from launcher.runs.sweep.folder import SweepFolder
-from launcher.runs.sweep.lookup import find
 from launcher.units import plural
 
 
@@ -40,31 +36,13 @@ def command(
     if isinstance(run, SweepFolder):
         again = sweep_control.redraft(run, flags, max_parallel)
         say(f"{plural(len(again.trials), 'unfinished trial')}, each planned as follows.")
-        _prepare(again.shared, run.path, new_code)
-        offsets = {trial: _log_size(trial) for trial in (run.trial(each.number) for each in again.trials)}
-        sweep_control.resume(run, again)
+        show_plan(again.shared.plan, control.prepare(again.shared, run.path, new_code))
+        offsets = sweep_control.resume(run, again)
         attend_sweep(run, wait=wait, follow=follow, as_json=as_json, offsets=offsets)
         return
     if max_parallel is not None:
         raise LaunchError(f"{run.name} is one run, and --max-parallel is for sweeps.", "Drop it.")
     draft = control.redraft(run, flags)
-    _prepare(draft, run.path, new_code)
-    shown = _log_size(run)
-    control.resume(run, draft)
-    attend(run, wait=wait, follow=follow, as_json=as_json, offset=shown)
-
-
-def _prepare(draft: Draft, folder: Path, new_code: bool) -> None:
-    start = confirm(draft)
-    if new_code:
-        control.renew_code(draft, folder)
-    show_plan(draft.plan)
-    if edited := control.edited_since_submission(draft):
-        names = ", ".join(edited[:3]) + ", ..." * (len(edited) > 3)
-        say(f"this runs the code as submitted, without your edits to {names}.", "warning")
-        say("  To take them in, cancel it, and resume with --new-code.")
-    show_expected_start(start)
-
-
-def _log_size(run: RunFolder) -> int:
-    return run.log().stat().st_size if run.log().exists() else 0
+    show_plan(draft.plan, control.prepare(draft, run.path, new_code))
+    offset = control.resume(run, draft)
+    attend(run, wait=wait, follow=follow, as_json=as_json, offset=offset)

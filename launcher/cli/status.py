@@ -1,23 +1,20 @@
-import time
 from typing import Annotated
 
 import typer
 
 from launcher.cli import options
-from launcher.cli.output import show, show_json, show_table
+from launcher.cli.output import show, show_details, show_json, show_table
 from launcher.cli.sweep_table import show_sweep
 from launcher.errors import LaunchError
 from launcher.runs import overview
 from launcher.runs.folder import RunFolder
+from launcher.runs.lookup import find, list_all
 from launcher.runs.status import Queue, one_query, read_status
 from launcher.runs.sweep import overview as sweep_overview
 from launcher.runs.sweep.folder import SweepFolder
-from launcher.runs.sweep.lookup import find, list_all
 from launcher.runs.sweep.status import read_sweep
-from launcher.units import format_duration
 
 _RECENT = 10
-_STALE_S = 60
 
 
 def command(
@@ -63,14 +60,10 @@ def command(
 def _show_run(run: RunFolder, queue: Queue) -> None:
     status = read_status(run, queue)
     gpus = _gpu_use(run) if status.state == "RUNNING" else []
-    show("\n".join(f"{label:<10} {text}" for label, text in overview.details(run, status, gpus)))
+    show_details(overview.details(run, status, gpus))
 
 
 def _gpu_use(run: RunFolder) -> list[str]:
     from launcher.diagnose.report import gpu_use_now  # a run that has ended does not pay for the import
 
-    now = time.time()
-    return [
-        str(gpu) + (f" ({format_duration(now - gpu.time)} ago)" if now - gpu.time > _STALE_S else "")
-        for gpu in gpu_use_now(run.path)
-    ]
+    return [str(gpu) for gpu in gpu_use_now(run.path)]

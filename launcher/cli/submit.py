@@ -3,13 +3,12 @@ from typing import Annotated
 import typer
 
 from launcher.cli import options
-from launcher.cli.attend import attend, show_expected_start, show_plan
+from launcher.cli.attend import attend, show_plan
 from launcher.cli.output import say, show_json
-from launcher.errors import LaunchError
 from launcher.planning.request import Request
 from launcher.runs.draft import make_draft
+from launcher.runs.rehearsal import Rehearsal
 from launcher.runs.submit import confirm, submit
-from launcher.units import parse_duration
 
 InterruptAfter = Annotated[
     str | None,
@@ -37,21 +36,17 @@ def command(
     Example: launch submit --gpus 3 --time 8h train.py --epochs 10
     """
     options.set_command(flags, words, module)
-    warn_after = parse_duration(interrupt_after, "--interrupt-after") if interrupt_after else None
     draft = make_draft(flags, dry_run)
-    if warn_after and not draft.plan.local:
-        raise LaunchError("--interrupt-after is for rehearsals.", "Add --local.")
+    rehearsal = Rehearsal(interrupt_after, draft.plan) if interrupt_after else None
     script = draft.script
-    start = None if dry_run else confirm(draft)
-    show_plan(draft.plan)
-    show_expected_start(start)
+    show_plan(draft.plan, None if dry_run else confirm(draft))
     if not dry_run:
         try:
             run = submit(draft)
         except KeyboardInterrupt:
             say("\nNothing was submitted.")
             raise
-        attend(run, wait=wait, follow=follow, as_json=as_json, warn_after=warn_after)
+        attend(run, wait=wait, follow=follow, as_json=as_json, rehearsal=rehearsal)
     elif as_json:
         run_dir = draft.places.run_dir
         show_json({"run": run_dir.name, "dir": str(run_dir), "job_id": None, "script": script})

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from launcher.cli import options
-from launcher.cli.attend import show_expected_start, show_plan
+from launcher.cli.attend import show_plan
 from launcher.cli.attend_sweep import MaxParallel, attend_sweep
 from launcher.cli.output import say, show_json, show_table
 from launcher.planning.request import Request
@@ -68,8 +68,7 @@ def command(
     )
     start = None if dry_run else confirm(draft.shared)
     say(f"{plural(len(points), 'trial')}, each planned as follows.")
-    show_plan(draft.shared.plan)
-    show_expected_start(start)
+    show_plan(draft.shared.plan, start)
     if dry_run:
         _list(draft, as_json)
     else:

@@ -1,6 +1,6 @@
 """A sweep's trials on the terminal."""
 
-from launcher.cli.output import say, show, show_table
+from launcher.cli.output import say, show, show_details, show_table
 from launcher.runs.sweep import overview
 from launcher.runs.sweep.status import SweepReport
 
@@ -9,6 +9,6 @@ def show_sweep(report: SweepReport) -> None:
     """The summary comes last, where it stays in sight below a long table."""
     show_table(*overview.as_table(report))
     show("")
-    show("\n".join(f"{label:<10} {text}" for label, text in overview.details(report)))
+    show_details(overview.details(report))
     for warning in overview.warnings(report):
         say(warning, "warning")

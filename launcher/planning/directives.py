@@ -1,6 +1,7 @@
 """`#SBATCH` lines: their quoting, and the options that users add to the planner's own."""
 
 import re
+from collections.abc import Mapping
 
 from launcher.errors import LaunchError
 
@@ -44,6 +45,10 @@ def merge(planned: list[Directive], extra: list[Directive]) -> list[Directive]:
             merged.pop("no-requeue" if option == "requeue" else "requeue", None)
         merged[option] = value
     return list(merged.items())
+
+
+def format_directives(options: Mapping[str, str | None]) -> list[str]:
+    return [format_directive(*option) for option in options.items()]
 
 
 def format_directive(option: str, value: str | None) -> str:

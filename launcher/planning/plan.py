@@ -1,5 +1,7 @@
 """The plan: every number of a job, and the reason for it."""
 
+import textwrap
+
 import msgspec
 
 from launcher.units import plural
@@ -42,6 +44,13 @@ class Plan(msgspec.Struct, kw_only=True):
     def summary(self) -> str:
         return f"{plural(self.gpus, 'GPU')} on {plural(self.nodes, 'node')}"
 
-    def explain(self) -> str:
-        width = max(len(reason.value) for reason in self.reasons)
-        return "\n".join(f"  {r.what:<10} {r.value:<{width}}  {r.why}".rstrip() for r in self.reasons)
+    def explain(self, columns: int | None = None) -> str:
+        """With `columns`, a long reason goes on below its own start."""
+        width, lines = max(len(reason.value) for reason in self.reasons), []
+        for reason in self.reasons:
+            start = f"  {reason.what:<10} {reason.value:<{width}}  "
+            parts = [reason.why]
+            if columns:
+                parts = textwrap.wrap(reason.why, max(columns - len(start), 20), break_on_hyphens=False)
+            lines.append((start + f"\n{' ' * len(start)}".join(parts)).rstrip())
+        return "\n".join(lines)

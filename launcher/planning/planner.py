@@ -5,9 +5,8 @@ from launcher.planning import directives, placement
 from launcher.planning.cluster import Cluster
 from launcher.planning.plan import Plan, Reason
 from launcher.planning.ranks import core_budget, hang_timeout, max_requeues, ranks_reason
-from launcher.planning.request import Request, validate
+from launcher.planning.request import Request, validate, validate_units
 from launcher.planning.selection import plan_somewhere
-from launcher.units import parse_duration, parse_megabytes
 
 MAX_CPU_RANKS = 32
 
@@ -68,7 +67,4 @@ def _validate(request: Request) -> None:
         raise LaunchError("--no-torchrun runs one process, which cannot span nodes.", "Drop --nodes.")
     # Said here, a typing error is not mistaken for one partition's refusal, nor missed by a rehearsal.
     directives.parse_extra(request.sbatch)
-    if request.time is not None:
-        parse_duration(request.time, "--time")
-    if request.mem is not None:
-        parse_megabytes(request.mem, "--mem")
+    validate_units(request)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from launcher.errors import LaunchError
+from launcher.units import parse_duration, parse_megabytes
 
 MAX_GPUS = 16_384
 MAX_TEXT_BYTES = 100_000  # Linux refuses one argument or variable over 128 KiB
@@ -61,11 +62,11 @@ class Request(msgspec.Struct, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(lower, **said)
 
 
-def validate(request: Request) -> None:
+def validate(request: Request, in_file: bool = False) -> None:
     """Refuse what is wrong on any cluster."""
     counts = {"gpus": 1, "nodes": 1, "cpus_per_gpu": 1, "max_requeues": 0}
     for field, least in counts.items():
-        value, flag = getattr(request, field), "--" + field.replace("_", "-")
+        value, flag = getattr(request, field), _spelled(field, in_file)
         if value is not None and not least <= value <= MAX_GPUS:
             raise LaunchError(f"{flag} {value} is out of range.", f"Give {least} to {MAX_GPUS:,}.")
     if request.name is not None and not _NAME.fullmatch(request.name):
@@ -83,6 +84,19 @@ def validate(request: Request) -> None:
             f"the arguments, set-up lines and variables are over the limit of {MAX_TEXT_BYTES:,} bytes.",
             "Put the long part in a file and pass its path.",
         )
+
+
+def validate_units(request: Request, in_file: bool = False) -> None:
+    if request.time is not None:
+        parse_duration(request.time, _spelled("time", in_file))
+    if request.mem is not None:
+        parse_megabytes(request.mem, _spelled("mem", in_file))
+    if request.hang_timeout:
+        parse_duration(request.hang_timeout, _spelled("hang_timeout", in_file))
+
+
+def _spelled(field: str, in_file: bool) -> str:
+    return field if in_file else "--" + field.replace("_", "-")
 
 
 def _validate_variable(name: str) -> None:

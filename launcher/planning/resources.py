@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from launcher.errors import LaunchError
+from launcher.files import manual
 from launcher.planning.cluster import Cluster, NodeShape, Partition
 from launcher.planning.plan import Reason
 from launcher.planning.request import Request
@@ -95,7 +96,7 @@ def plan_time(request: Request, name: str, partition: Partition) -> tuple[int, R
         longest = format_duration(limit * 60)
         fix = f"Ask for --time {longest}. A job that saves its state requeues until it is done."
         if request.qos and request.qos not in partition.qos_limits:
-            fix += f'\nIf QOS "{request.qos}" lifts the limit, say so in qos_limits (docs/clusters.md).'
+            fix += f'\nIf QOS "{request.qos}" lifts the limit, say so in qos_limits ({manual("clusters")}).'
         raise LaunchError(f'--time {request.time} is over the limit of {longest} in partition "{name}".', fix)
     return minutes, Reason("time", format_duration(minutes * 60), why)
 

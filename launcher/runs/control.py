@@ -32,7 +32,7 @@ def cancel(run: RunFolder) -> bool:
     if record.plan.local:
         if record.host not in (None, socket.gethostname()):
             raise LaunchError(f"{run.name} runs on {record.host}.", "Cancel it from there.")
-        started = read_json(run.attempt(run.attempt_count() - 1) / "start.json")
+        started = read_json(run.last_attempt() / "start.json")
         try:
             for pid in filter(None, {record.pid, started.get("pid")}):
                 local.cancel(run, pid)
@@ -72,6 +72,7 @@ def redraft(run: RunFolder, flags: Request) -> Draft:
         )
     places = Places(
         run_dir=run.path,
+        job_name=run.name,
         workdir=Path(record.workdir),
         launcher_python=sys.executable,
         active_python=record.active_python,
@@ -82,8 +83,23 @@ def redraft(run: RunFolder, flags: Request) -> Draft:
     return Draft(request, plan, places, secrets)
 
 
-def resume(run: RunFolder, draft: Draft) -> None:
-    """A refusal leaves the run as it was."""
+def prepare(draft: Draft, folder: Path, new_code: bool) -> str | None:
+    """Before the run or sweep in `folder` is resumed. Returns Slurm's estimate of the start."""
+    start = submit.confirm(draft)
+    if new_code:
+        _renew_code(draft, folder)
+    if edited := _edited_since_submission(draft):
+        names = ", ".join(edited[:3]) + ", ..." * (len(edited) > 3)
+        draft.plan.warnings.append(
+            f"this runs the code as submitted, without your edits to {names}.\n"
+            "  To take them in, cancel it, and resume with --new-code."
+        )
+    return start
+
+
+def resume(run: RunFolder, draft: Draft) -> int:
+    """Returns where the new part of the log begins. A refusal leaves the run as it was."""
+    offset = run.log_size()
     earlier_script = run.script.read_bytes() if run.script.exists() else draft.script
     record = resumed_record(run, draft)
     if not (run.path / "node").exists():
@@ -95,6 +111,7 @@ def resume(run: RunFolder, draft: Draft) -> None:
         write_atomically(run.script, earlier_script)
         raise
     run.write_record(record)
+    return offset
 
 
 def resumed_record(run: RunFolder, draft: Draft) -> Record:
@@ -102,13 +119,13 @@ def resumed_record(run: RunFolder, draft: Draft) -> Record:
     return msgspec.structs.replace(run.read_record(), resumed=time.time(), **changes)
 
 
-def edited_since_submission(draft: Draft) -> list[str]:
+def _edited_since_submission(draft: Draft) -> list[str]:
     places = draft.places
     copy = places.code_dir or places.run_dir / "code"
     return snapshot.edited_files(places.code_root, copy) if places.code_root else []
 
 
-def renew_code(draft: Draft, folder: Path) -> None:
+def _renew_code(draft: Draft, folder: Path) -> None:
     """Replace the snapshot in `folder`, a run's or a sweep's. The old one is kept beside it."""
     places, request = draft.places, draft.request
     if places.code_root is None:

@@ -9,7 +9,7 @@ import tomli_w
 
 from launcher import __version__
 from launcher.errors import LaunchError
-from launcher.files import write_atomically
+from launcher.files import manual, write_atomically
 from launcher.planning.cluster import Cluster, Detect
 from launcher.planning.overlay import overlay
 from launcher.runs import clusters, profiles, toml_file
@@ -17,7 +17,7 @@ from launcher.slurm import commands
 from launcher.slurm.inventory import read_inventory
 
 _HEADER = """\
-# Every key is described in docs/clusters.md. While `live` is true, Slurm's nodes and limits
+# The manual's clusters.md describes every key. While `live` is true, Slurm's nodes and limits
 # replace those below on the site itself; set it to false to make your changes to them count.
 """
 
@@ -33,7 +33,7 @@ def discover() -> Cluster:
     if not any(partition.nodes for partition in live.partitions.values()):
         raise LaunchError(
             "Slurm shows no node with GPUs here.",
-            "Log in to the site's GPU cluster, or write the profile by hand (docs/clusters.md).",
+            f"Log in to the site's GPU cluster, or write the profile by hand ({manual('clusters')}).",
         )
     name = re.sub(r"[^a-z0-9]+", "-", live.name.lower()).strip("-") or "discovered"
     signs = Detect(cluster_names=[live.name]) if live.name else Detect(partitions=list(live.partitions))
@@ -58,7 +58,7 @@ def write_profile(cluster: Cluster, target: str | None, force: bool) -> Path:
     """`target` is a file, or a name among the user's profiles."""
     target = target or cluster.name
     path = (
-        Path(target).expanduser() if profiles.is_path(target) else profiles.user_folder() / f"{target}.toml"
+        Path(target).expanduser() if toml_file.is_path(target) else profiles.user_folder() / f"{target}.toml"
     )
     text = to_toml(cluster)
     if path.is_dir():

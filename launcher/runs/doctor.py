@@ -16,8 +16,8 @@ from launcher.errors import INSTALL_TRAIN, LaunchError
 from launcher.files import read_json, read_text, shipped
 from launcher.node import boot
 from launcher.planning.request import Request
-from launcher.planning.script import templates
-from launcher.runs import payload, preflight
+from launcher.planning.templates import render
+from launcher.runs import packages, payload, preflight
 from launcher.runs.draft import Draft, make_draft
 from launcher.runs.environment import job_environment
 from launcher.runs.project import find_project
@@ -25,9 +25,6 @@ from launcher.slurm import commands
 
 TIMEOUT_S = 600
 LIBRARY = "launcher.train"
-_USES_LIBRARY = re.compile(
-    r"^\s*(from|import) launcher\.train\b|^\s*from launcher import [^#\n]*\btrain\b", re.M
-)
 _NAME_THE_PYTHON = "Activate the environment that has it, or name it with --python, --setup or --container."
 
 
@@ -40,9 +37,12 @@ class Finding:
 
 def probe_draft(flags: Request, dry_run: bool) -> Draft:
     """The project's own job, with the probe in place of its script."""
+    request = flags.over(find_project().settings)
+    if request.script or request.module:
+        payload.check_payload(request, None)
     probe = Request(
         script=str(shipped("templates") / "doctor" / "probe.py"),
-        args=[LIBRARY] if _uses_library(flags.over(find_project().settings)) else [],
+        args=[LIBRARY] if packages.uses_library(request, Path()) else [],
         name="doctor",
         torchrun=True,
         snapshot=True,
@@ -68,25 +68,6 @@ def examine(flags: Request) -> Iterator[Finding]:
         yield Finding("warning", "Slurm", "not set up here, so jobs can only run with --local")
     with tempfile.TemporaryDirectory(prefix="launch-doctor-") as folder:
         yield from _try_environment(draft, Path(folder), wants_gpus=has_slurm and not draft.plan.local)
-
-
-def _uses_library(request: Request) -> bool:
-    """Whether the script imports it, or a module beside the script that the script imports."""
-    if not request.script and not request.module:
-        return False
-    payload.check_payload(request, None)
-    module = Path(*(request.module or "").split("."))
-    mains = [Path(request.script)] if request.script else [Path(f"{module}.py"), module / "__main__.py"]
-    for main in filter(Path.is_file, mains):
-        text = read_text(main, payload.MAX_SCRIPT_MB)
-        names = re.findall(r"^\s*(?:from|import)\s+\.?(\w[\w.]*)", text, re.MULTILINE)
-        beside = [
-            folder / f"{name.replace('.', '/')}.py" for name in names for folder in (main.parent, Path())
-        ]
-        texts = [text, *(read_text(path, payload.MAX_SCRIPT_MB) for path in beside if path.is_file())]
-        if any(map(_USES_LIBRARY.search, texts)):
-            return True
-    return False
 
 
 def _ask_slurm(draft: Draft) -> Finding:
@@ -130,15 +111,16 @@ def _try_environment(draft: Draft, folder: Path, wants_gpus: bool) -> Iterator[F
 def _run_check(draft: Draft, folder: Path, modules: list[str]) -> str:
     """How it ended, with the last lines that it printed."""
     shutil.copyfile(shipped("templates") / "doctor" / "imports.py", folder / "imports.py")
-    script = templates().get_template("doctor/check.sh.j2")
-    values = {
-        "plan": draft.plan,
-        "request": draft.request,
-        "places": draft.places,
-        "active_bin": os.path.dirname(draft.places.active_python),
-        "boot_parent": Path(boot.__file__).parent.parent,
-    }
-    (folder / "check.sh").write_text(script.render(values, folder=folder, modules=modules), "utf-8")
+    script = render(
+        "doctor/check.sh.j2",
+        plan=draft.plan,
+        request=draft.request,
+        places=draft.places,
+        boot_parent=Path(boot.__file__).parent.parent,
+        folder=folder,
+        modules=modules,
+    )
+    (folder / "check.sh").write_text(script, "utf-8")
     with open(folder / "log", "wb") as log:
         shell = subprocess.Popen(
             ["bash", *["-l"] * bool(draft.plan.setup), folder / "check.sh"],

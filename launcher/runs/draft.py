@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.errors import LaunchError
 from launcher.planning.plan import Plan
 from launcher.planning.planner import make_plan
-from launcher.planning.request import Request, validate
+from launcher.planning.request import Request
 from launcher.planning.script import Places, render_script
 from launcher.planning.stand_in import with_names_from
 from launcher.runs import environment, local, packages, payload, snapshot
@@ -43,9 +43,7 @@ class Draft:
 def make_draft(flags: Request, dry_run: bool = False) -> Draft:
     payload.refuse_misplaced_gpus(flags)
     project, workdir = find_project(), working_directory()
-    request = flags.over(project.settings)
-    validate(request)
-    request, plan, secrets = plan_request(request, dry_run)
+    request, plan, secrets = plan_request(project.under(flags), dry_run)
     active = environment.active_python()
     payload.check_payload(request, packages.known_python(request, plan, active))
     plan.warnings += payload.payload_warnings(request, plan)
@@ -78,8 +76,11 @@ def plan_request(request: Request, dry_run: bool) -> tuple[Request, Plan, dict[s
     elif request.cluster:
         resolve_cluster(request.cluster, dry_run=True)  # a rehearsal should catch a wrong name too
     secrets = environment.take_secrets(request)
-    _find_programs(request, dry_run)
+    if (missing := _find_programs(request)) and not dry_run:
+        raise missing
     plan = make_plan(request, cluster) if cluster else local.plan_here(request)
+    if missing:  # a dry run may be for another machine
+        plan.warnings.append(str(missing))
     if fell_back:
         plan.warnings.insert(
             0, "Slurm is not set up here, so this runs locally (local_fallback in launch.toml)."
@@ -110,17 +111,17 @@ def _must_fall_back(request: Request) -> bool:
     return True
 
 
-def _find_programs(request: Request, dry_run: bool) -> None:
+def _find_programs(request: Request) -> LaunchError | None:
+    """Makes their paths absolute. Returns the refusal for one that is not here."""
     if request.container:
         if "://" not in request.container:
             request.container = os.path.abspath(os.path.expanduser(request.container))
-            if not dry_run and not os.path.exists(request.container):
-                raise LaunchError(f"there is no container image {request.container}.", "Check --container.")
+            if not os.path.exists(request.container):
+                return LaunchError(f"there is no container image {request.container}.", "Check --container.")
     elif request.python and ("/" in request.python or not request.setup):
-        found = shutil.which(os.path.expanduser(request.python))
-        if found:
-            request.python = os.path.abspath(found)  # not resolved: a venv's python is a link out of it
-        elif not dry_run:
-            raise LaunchError(
+        if not (found := shutil.which(os.path.expanduser(request.python))):
+            return LaunchError(
                 f"--python {request.python} is not a program here.", "Give the path of ENV/bin/python."
             )
+        request.python = os.path.abspath(found)  # not resolved: a venv's python is a link out of it
+    return None

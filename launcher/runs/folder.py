@@ -65,6 +65,17 @@ class RunFolder:
     def log(self, rank: int | None = None) -> Path:
         return self.path / "job.log" if rank is None else self.path / "logs" / f"rank-{rank}.log"
 
+    def log_size(self) -> int:
+        return self.log().stat().st_size if self.log().exists() else 0
+
+    def log_tail(self, size: int) -> str:
+        try:
+            with open(self.log(), "rb") as log:
+                log.seek(max(0, self.log_size() - size))
+                return log.read().decode(errors="replace")
+        except OSError:
+            return ""
+
     def log_of_existing(self, rank: int | None) -> Path:
         if (
             rank is not None
@@ -93,6 +104,14 @@ class RunFolder:
 
     def attempt(self, number: int) -> Path:
         return self.path / "attempts" / str(number)
+
+    def last_attempt(self) -> Path:
+        """It does not exist before the first start."""
+        return self.attempt(self.attempt_count() - 1)
+
+    def exits(self) -> list[dict[str, Any]]:
+        """How each rank of the last attempt ended."""
+        return list(filter(None, map(read_json, self.last_attempt().glob("exit-*.json"))))
 
 
 def read_stored(path: Path, kind: type[T], if_damaged: str) -> T:

@@ -8,7 +8,8 @@ from typing import Any
 from launcher.errors import LaunchError
 from launcher.files import read_json
 from launcher.runs.folder import RunFolder
-from launcher.runs.progress import describe_progress, describe_stall, stalls
+from launcher.runs.progress import describe_progress
+from launcher.runs.silence import Silence, read_silence
 from launcher.runs.status import Queue, Status, read_status
 from launcher.runs.sweep import overview as sweep_overview
 from launcher.runs.sweep.folder import SweepFolder
@@ -23,7 +24,7 @@ def as_dict(run: RunFolder | SweepFolder, queue: Queue, metric: str | None = Non
     if isinstance(run, SweepFolder):
         return sweep_overview.as_dict(read_sweep(run, queue, metric))
     status = read_status(run, queue)
-    stalled = status.state == "RUNNING" and bool(stalls(run))
+    stalled = _stall(run, status) is not None
     progress = read_json(run.path / "progress.json") or None
     return dataclasses.asdict(status) | {"dir": str(run.path), "progress": progress, "stalled": stalled}
 
@@ -50,10 +51,9 @@ def details(run: RunFolder, status: Status, gpu_use: Sequence[str] = ()) -> Iter
         yield "time", format_duration(elapsed) + limit
     if progress := describe_progress(read_json(run.path / "progress.json")):
         yield "progress", progress
-    if status.state == "RUNNING" and (stalled := stalls(run)):
-        yield from zip(["stalled", *[""] * 8], describe_stall(stalled), strict=False)
-    for position, line in enumerate(gpu_use):
-        yield "" if position else "GPU use", line
+    if stall := _stall(run, status):
+        yield from _under("stalled", stall.describe())
+    yield from _under("GPU use", gpu_use)
     if record.git:
         yield "commit", record.git["commit"][:12] + (" with edits" if record.git["dirty"] else "")
     yield "folder", str(run.path)
@@ -65,7 +65,7 @@ def _run_row(run: RunFolder, queue: Queue) -> list[object]:
     record = run.read_record()
     status = read_status(run, queue, record)
     progress = describe_progress(read_json(run.path / "progress.json"))
-    if status.state == "RUNNING" and stalls(run):
+    if _stall(run, status):
         progress = "STALLED"
     job = "local" if record.plan.local else status.job_id
     return [
@@ -91,6 +91,14 @@ def _sweep_row(sweep: SweepFolder, queue: Queue) -> list[object]:
     ]
 
 
+def _stall(run: RunFolder, status: Status) -> Silence | None:
+    return read_silence(run.last_attempt(), of_all=True) if status.state == "RUNNING" else None
+
+
+def _under(label: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
+    return (("" if position else label, line) for position, line in enumerate(lines))
+
+
 def _when(moment: float) -> str:
     return time.strftime("%b %d %H:%M", time.localtime(moment))
 
@@ -106,5 +114,5 @@ def _state(status: Status) -> Iterator[str]:
 
 
 def _elapsed(run: RunFolder) -> float | None:
-    started = read_json(run.attempt(run.attempt_count() - 1) / "start.json").get("time")
+    started = read_json(run.last_attempt() / "start.json").get("time")
     return None if started is None else max(0, time.time() - started)

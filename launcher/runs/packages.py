@@ -11,16 +11,42 @@ from launcher.planning.plan import Plan
 from launcher.planning.request import Request
 from launcher.runs.payload import MAX_SCRIPT_MB
 
+_IMPORTS_LIBRARY = re.compile(
+    r"^(from|import) launcher\.train\b|^from launcher import [^#\n]*\btrain\b", re.M
+)
+
 
 def known_python(request: Request, plan: Plan, active: str) -> str | None:
     """The job's Python, unless only its set-up lines or its image can tell."""
     return None if plan.setup or request.container else request.python or active
 
 
+def uses_library(request: Request, workdir: Path, certainly: bool = False) -> bool:
+    """Whether the script imports `launcher.train`, or a module beside the script that the script imports.
+
+    `certainly` leaves out indented imports, which may be optional.
+    """
+
+    def text_of(path: Path) -> str:
+        text = read_text(path, MAX_SCRIPT_MB)
+        return text if certainly else re.sub(r"(?m)^[ \t]+", "", text)
+
+    module = (request.module or "").replace(".", "/")
+    mains = [request.script] if request.script else [f"{module}.py", f"{module}/__main__.py"] * bool(module)
+    for main in filter(Path.is_file, (workdir / name for name in mains)):
+        text = text_of(main)
+        names = re.findall(r"^(?:from|import)\s+\.?(\w[\w.]*)", text, re.MULTILINE)
+        beside = [
+            folder / f"{name.replace('.', '/')}.py" for name in names for folder in (main.parent, workdir)
+        ]
+        if any(map(_IMPORTS_LIBRARY.search, [text, *map(text_of, filter(Path.is_file, beside))])):
+            return True
+    return False
+
+
 def check_packages(request: Request, python: str, workdir: Path) -> None:
     """Looks for them without importing, which would take seconds."""
-    script = workdir / (request.script or "")
-    trains = script.is_file() and re.search(r"^from launcher\.train ", read_text(script, MAX_SCRIPT_MB), re.M)
+    trains = uses_library(request, workdir, certainly=True)
     needed = ["torch"] * (request.torchrun is not False) + ["launcher", "safetensors"] * bool(trains)
     look = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if not u.find_spec(n)])"
     try:

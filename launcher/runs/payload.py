@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from launcher.errors import LaunchError
-from launcher.files import read_text
+from launcher.files import manual, read_text
 from launcher.planning.plan import Plan
 from launcher.planning.request import Request
 
@@ -32,6 +31,13 @@ _KNOWN_TO_BE_SERIAL = {
     "matplotlib",
 }
 _OWN_FLAGS = {"--dry-run", "--local", "--follow", "--wait", "--time", "--partition", "--mem", "--cluster"}
+
+
+class ShellScript(LaunchError):
+    def __init__(self, path: Path, gpus: int | None) -> None:
+        fix = "Give launch the Python file, and pass the lines before it with --setup."
+        super().__init__(f"{path} is a shell script, and launch starts Python.", fix)
+        self.args = self.path, self.gpus = path, gpus  # pickle calls __init__ with args
 
 
 def refuse_misplaced_gpus(flags: Request) -> None:
@@ -65,9 +71,7 @@ def check_payload(request: Request, python: str | None) -> None:
         raise LaunchError(f"there is no script {path}.", _fix_for_missing(request))
     text = read_text(path, MAX_SCRIPT_MB)
     if path.suffix.lower() in (".sh", ".bash", ".sbatch", ".slurm") or re.match(r"#!.*\b(ba|z)?sh\b", text):
-        raise LaunchError(
-            f"{path} is a shell script, and launch starts Python.", _fix_for_shell(request, text)
-        )
+        raise ShellScript(path, request.gpus)
     if path.suffix.lower() == ".ipynb":
         raise LaunchError(f"{path} is a notebook.", f"Convert it: jupyter nbconvert --to script {path}")
     _check_syntax(path, python)
@@ -84,7 +88,7 @@ def payload_warnings(request: Request, plan: Plan) -> list[str]:
     if not _DISTRIBUTED.search(text) and imports <= _KNOWN_TO_BE_SERIAL | sys.stdlib_module_names:
         found.append(
             f"{request.script} seems to form no process group, so its ranks would train {plan.gpus} separate "
-            "copies.\n  Use --no-torchrun for one process with all the GPUs, or see docs/migrating.md."
+            f"copies.\n  Use --no-torchrun for one process with all the GPUs, or see {manual('migrating')}"
         )
     if imports & {"lightning", "pytorch_lightning"} and plan.nodes > 1:
         even = len(set(plan.ranks)) == 1
@@ -124,7 +128,7 @@ def _fix_for_missing(request: Request) -> str:
     script = str(request.script)
     if script in _COMMANDS:
         rest = [arg for arg in request.args or [] if arg.endswith((".py", ".sh"))]
-        return f"Give the script alone: launch submit {_gpus(request)} {(rest or ['train.py'])[0]}"
+        return f"Give the script alone: launch submit --gpus {request.gpus or 1} {(rest or ['train.py'])[0]}"
     if os.path.isdir(script):
         return "That is a folder. Name the file in it, or run a package with -m."
     if close := get_close_matches(
@@ -132,19 +136,3 @@ def _fix_for_missing(request: Request) -> str:
     ):
         return f"Did you mean {close[0]}?"
     return f"Check the path; it is taken from {os.getcwd()}."
-
-
-def _fix_for_shell(request: Request, text: str) -> str:
-    call = re.search(
-        r"^[^#\n]*\b(?:python[\d.]*|torchrun)\b[^\n]*?\s(\S+\.py\b[^\n]*)", text.replace("\\\n", " "), re.M
-    )
-    setup = re.findall(r"^\s*((?:module|spack|conda|source) [^\n#]*[^\s#])", text, re.MULTILINE)
-    words = [_gpus(request), *(f"--setup {shlex.quote(line)}" for line in setup)]
-    return (
-        "Give launch the Python file, and pass the lines before it with --setup:\n"
-        f"launch submit {' '.join(words)} {' '.join(call[1].split()) if call else 'train.py'}"
-    )
-
-
-def _gpus(request: Request) -> str:
-    return f"--gpus {request.gpus or 1}"

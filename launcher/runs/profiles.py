@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import LaunchError, choices
-from launcher.files import shipped
+from launcher.files import manual, shipped
 from launcher.planning.cluster import Cluster, Detect
 from launcher.planning.request import Request, validate
 from launcher.runs import toml_file
@@ -30,7 +30,7 @@ def shipped_profiles() -> dict[str, Path]:
 
 def find_profile(name: str, beside: Path | None = None) -> Path:
     """A path, or a name. The user's hides a shipped one, except from a profile that extends its namesake."""
-    if is_path(name):
+    if toml_file.is_path(name):
         return (beside.parent if beside else Path()) / os.path.expanduser(name)
     own = {key: path for key, path in user_profiles().items() if not (beside and path.samefile(beside))}
     known, wanted = shipped_profiles() | own, _key(name)
@@ -41,19 +41,13 @@ def find_profile(name: str, beside: Path | None = None) -> Path:
     return known.get(wanted) or known[by_word[0]]
 
 
-def is_path(name: str) -> bool:
-    return name.lower().endswith(".toml") or "/" in name
-
-
 def read_profile(path: Path) -> Cluster:
     table = _read(path, ())
     if table == {"defaults": {}}:
-        raise LaunchError(f"{path} is an empty profile.", "Fill it in (docs/clusters.md), or remove it.")
+        raise LaunchError(f"{path} is an empty profile.", f"Fill it in ({manual('clusters')}), or remove it.")
     cluster = toml_file.convert({"name": path.stem} | table, Cluster, path)
-    try:
+    with toml_file.naming(path):
         _validate(cluster)
-    except LaunchError as error:
-        raise LaunchError(f"{path}: {error.cause}", error.fix.replace("--env ", "")) from None
     return cluster
 
 
@@ -101,7 +95,7 @@ def _merge(base: Table, table: Table) -> Table:
 
 
 def _validate(cluster: Cluster) -> None:
-    validate(cluster.defaults)
+    validate(cluster.defaults, in_file=True)
     validate(Request(env=cluster.env, setup=cluster.setup))
     for name, partition in cluster.partitions.items():
         validate(Request(env=partition.env, setup=partition.setup))

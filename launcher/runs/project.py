@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import LaunchError
-from launcher.planning.request import Request
+from launcher.planning.request import Request, validate, validate_units
 from launcher.runs import toml_file
 
 CONFIG_NAME = "launch.toml"
@@ -15,16 +15,31 @@ CONFIG_NAME = "launch.toml"
 class Project:
     root: Path  # the nearest folder with a launch.toml, else the working directory
     settings: Request  # launch.toml over the user's config
+    files: dict[Path, Request]
 
     @property
     def runs_dir(self) -> Path:
         return Path(self.settings.runs_dir or self.root / "runs")
 
+    def under(self, flags: Request) -> Request:
+        """The whole request. A bad value that comes from a file is refused in that file's terms."""
+        request = flags.over(self.settings)
+        try:
+            _validate(request)
+        except LaunchError:
+            _validate(flags)
+            for path, settings in self.files.items():
+                with toml_file.naming(path):
+                    _validate(settings, in_file=True)
+            raise
+        return request
+
 
 def find_project() -> Project:
     here = working_directory()
     root = next((folder for folder in (here, *here.parents) if os.path.isfile(folder / CONFIG_NAME)), here)
-    return Project(root, _read(root / CONFIG_NAME).over(_read(user_config_dir() / "config.toml")))
+    files = {path: _read(path) for path in (root / CONFIG_NAME, user_config_dir() / "config.toml")}
+    return Project(root, Request.over(*files.values()), files)
 
 
 def working_directory() -> Path:
@@ -36,6 +51,11 @@ def working_directory() -> Path:
 
 def user_config_dir() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "launch"
+
+
+def _validate(request: Request, in_file: bool = False) -> None:
+    validate(request, in_file)
+    validate_units(request, in_file)
 
 
 def _read(path: Path) -> Request:
@@ -52,7 +72,7 @@ def _read(path: Path) -> Request:
         settings.runs_dir = from_file(os.path.expandvars(settings.runs_dir))
     if settings.python and "/" in settings.python:
         settings.python = from_file(settings.python)
-    if settings.cluster and (settings.cluster.endswith(".toml") or "/" in settings.cluster):
+    if settings.cluster and toml_file.is_path(settings.cluster):
         settings.cluster = from_file(settings.cluster)
     if settings.container and "://" not in settings.container:
         settings.container = from_file(settings.container)

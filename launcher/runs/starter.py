@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from launcher.errors import LaunchError
-from launcher.planning.script import templates
+from launcher.planning.templates import render
 from launcher.runs.project import CONFIG_NAME
 
 
@@ -13,7 +13,7 @@ def write_starter(folder: Path) -> list[str]:
     script = "train.py" if not has_code or (folder / "train.py").exists() else None
     written = []
     for name in [CONFIG_NAME] if has_code else [CONFIG_NAME, "train.py"]:
-        text = templates().get_template(f"starter/{name}.j2").render(script=script)
+        text = render(f"starter/{name}.j2", script=script)
         try:
             with open(folder / name, "x", encoding="utf-8") as file:
                 file.write(text)

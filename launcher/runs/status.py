@@ -26,6 +26,7 @@ ENDED = frozenset(
         "OUT_OF_MEMORY",
     ]
 )
+CAPPED = "JobArrayTaskLimit"  # Slurm's reason for a trial that waits under --max-parallel
 Queue = Callable[[], Mapping[str, jobs.Job]]
 _SLURMS_LAST_WORDS = {"TIME LIMIT": "TIMEOUT", "PREEMPTION": "PREEMPTED", "NODE FAILURE": "NODE_FAIL"}
 _SUBMIT_TAKES_S = 150
@@ -95,11 +96,11 @@ def _from_folder(run: RunFolder, record: Record) -> Status:
 
 
 def _local_state(run: RunFolder, record: Record) -> jobs.Job | None:
-    started = read_json(run.attempt(run.attempt_count() - 1) / "start.json")
+    started = read_json(run.last_attempt() / "start.json")
     # Another login node's processes cannot be seen from here.
     elsewhere = record.host not in (None, socket.gethostname())
     if record.pool_pid and not record.pid and (elsewhere or local.pool_of(record.pool_pid)):
-        return jobs.Job("PENDING", "JobArrayTaskLimit", None)  # Slurm's word for --max-parallel
+        return jobs.Job("PENDING", CAPPED, None)
     running = elsewhere or any(pid and local.shell_of(run, pid) for pid in (record.pid, started.get("pid")))
     return jobs.Job("RUNNING", None, None) if running else None
 
@@ -129,9 +130,4 @@ def _state_in_log(run: RunFolder) -> str:
 
 
 def _log_tail(run: RunFolder) -> str:
-    try:
-        with open(run.log(), "rb") as log:
-            log.seek(max(0, run.log().stat().st_size - 2**18))
-            return log.read().decode(errors="replace").rpartition("launch: attempt ")[2]
-    except OSError:
-        return ""
+    return run.log_tail(2**18).rpartition("launch: attempt ")[2]

@@ -1,7 +1,9 @@
 """Typed TOML files, with errors that name the file, the key and the fix."""
 
+import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from launcher.errors import LaunchError, choices, newer_format
-from launcher.files import read_text
+from launcher.files import manual, read_text
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -42,8 +44,22 @@ def convert(table: dict[str, Any], kind: type[T], source: object) -> T:
         )
         where = f"{place.rstrip('`')} in {source}" if place else str(source)
         raise LaunchError(
-            f"{where}: {problem[0].lower()}{problem[1:]}.", "See docs/configuration.md."
+            f"{where}: {problem[0].lower()}{problem[1:]}.", f"See {manual('configuration')}"
         ) from None
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A refusal of one of the file's values says which file it is."""
+    try:
+        yield
+    except LaunchError as error:
+        raise LaunchError(f"{path}: {error.cause}", error.fix.replace("--env ", "")) from None
+
+
+def is_path(name: str) -> bool:
+    """Whether a profile is given by its file, and not by its name."""
+    return name.lower().endswith(".toml") or "/" in name
 
 
 def tidy(table: dict[str, Any], kind: type, source: object) -> dict[str, Any]:

@@ -51,7 +51,20 @@ def watch(run: RunFolder) -> Iterator[Status]:
 def is_closing(run: RunFolder, status: Status) -> bool:
     """Whether a job that has recorded its end may still add to its log."""
     recorded = status.ended and status.exit_code is not None
-    return recorded and not (run.attempt(run.attempt_count() - 1) / "closed").exists()
+    return recorded and not (run.last_attempt() / "closed").exists()
+
+
+class QueueNews:
+    """Why a job waits, told once for each reason."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._told = name, ""
+
+    def of(self, status: Status) -> str | None:
+        if status.state != "PENDING" or not status.reason or status.reason == self._told:
+            return None
+        self._told = status.reason
+        return f"{self._name} is waiting in the queue ({status.reason})."
 
 
 class LogReader:

@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from launcher.errors import LaunchError, choices
+from launcher.files import manual
 from launcher.metrics import Metric
 from launcher.units import parse_duration
 
@@ -92,7 +93,7 @@ def cache_choice(value: Any, views: int | None) -> bool | str | os.PathLike[str]
 def check_functions(**functions: Any) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
-            raise LaunchError(f"{name} must be a function, not {function!r}.", "See docs/training.md.")
+            raise LaunchError(f"{name} must be a function, not {function!r}.", f"See {manual('training')}")
 
 
 def check_companions(optimizer: Any, scheduler: Any, outputs: Any, metrics: Any) -> None:

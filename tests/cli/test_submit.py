@@ -68,6 +68,19 @@ def test_a_shell_script_gets_the_command_to_use(user):
     assert "launch submit --gpus 3 --setup 'module load cuda' train.py --lr 1" in message
 
 
+def test_an_sbatch_script_gets_the_command_with_its_own_resources(user):
+    user.write(
+        "job.sbatch", "#!/bin/bash\n#SBATCH --gres=gpu:2 -A lab -t 2:00:00\ntorchrun train.py --lr 1\n"
+    )
+    message = user.refused("submit", "--dry-run", "job.sbatch")
+    assert "launch submit --gpus 2 --time 2h --account lab train.py --lr 1" in message
+    assert "launch submit --gpus 4 --time 2h" in user.refused(
+        "submit", "--gpus", 4, "--dry-run", "job.sbatch"
+    )
+    user.write("other.sh", "make train\n")
+    assert "Give launch the Python file" in user.refused("submit", "--dry-run", "other.sh")
+
+
 def test_a_syntax_error_is_caught_before_the_queue(user):
     user.write("train.py", "x = 1\nif x\n")
     assert "train.py, line 2" in user.refused("submit", "--dry-run", "train.py")
@@ -127,6 +140,9 @@ def test_a_config_reads_the_same_however_it_was_saved(user, content):
         ('gpus = "many"', "gpus in"),
         ("time = 4h", "line 1"),
         ("format = 2", "Upgrade"),
+        ("mem = 64", 'launch.toml: mem "64"'),
+        ('time = "3:00"', 'launch.toml: time "3:00" is ambiguous'),
+        ("gpus = 0", "launch.toml: gpus 0"),
         pytest.param("#" * 2**21, "limit of 1 MB", id="oversized"),
     ],
 )
@@ -134,6 +150,17 @@ def test_a_bad_config_names_its_fault(user, content, words):
     user.write("launch.toml", content)
     message = user.refused("submit", "--dry-run", "train.py")
     assert words in message and "launch.toml" in message
+
+
+def test_a_flag_mends_a_bad_config_value_and_is_blamed_for_its_own(user):
+    user.write("launch.toml", "mem = 64")
+    assert "--mem=1G" in user.launch("submit", "--dry-run", "--mem", "1G", "train.py").stdout
+    assert user.refused("submit", "--dry-run", "--mem", 8, "train.py").startswith('error: --mem "8"')
+
+
+def test_a_dry_run_warns_of_a_python_that_is_not_here(user):
+    done = user.launch("submit", "--dry-run", "--python", "/no/such/python", "train.py")
+    assert "warning: --python /no/such/python is not a program here" in done.stderr
 
 
 def test_a_secret_is_refused_where_it_would_be_stored(user):

@@ -1,6 +1,8 @@
 import os
 import sys
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,6 +26,17 @@ def test_nothing_is_pinned_in_an_unconfined_job_or_with_too_few_cpus(monkeypatch
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
     assert pinned_shares(list(range(64)), granted=48, ranks=3) == []
     assert pinned_shares([0, 1], granted=2, ranks=3) == []
+
+
+@given(st.integers(1, 512), st.booleans())
+def test_workers_outside_launch_are_those_that_launch_would_give(cores, on_gpu):
+    """The start-up code and `launcher.workers` may not import each other, so each has the rule."""
+    torch = SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: on_gpu))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("LAUNCH_WORKERS", raising=False)
+        patch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+        patch.setitem(sys.modules, "torch", torch)
+        assert launcher.workers() == split_cores(cores, on_gpu)[1]
 
 
 def test_windows_gets_no_workers(monkeypatch):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from launcher.errors import LaunchError
 from launcher.planning.planner import make_local_plan, make_plan
 from launcher.planning.request import Request
-from launcher.planning.script import Places, quote, render_script
+from launcher.planning.script import Places, render_script
+from launcher.planning.templates import quote
 from launcher.runs.clusters import load_profile
 from tests.user import AWKWARD_TEXTS, REPOSITORY
 

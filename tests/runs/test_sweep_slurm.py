@@ -54,6 +54,7 @@ def test_the_cap_holds_over_split_arrays_and_a_requeue_and_only_failures_are_res
     for path in failing:
         path.unlink()
     user.launch("resume", "s", "--wait", "--gpus", 2)
+    assert "--job-name=s/9\n" in (user.folder / "runs/s/9/job.sbatch").read_text()  # for a resume by itself
     assert [user.log(f"s/{n}").count("trying") for n in range(10)] == [1, 2, 1, 2, 1, 1, 1, 1, 1, 2]
     assert seen(user)[9]["env"]["SLURM_GPUS_ON_NODE"] == "2"
     assert having(user, "checkpoints") == [8, 9] and not (user.folder / "runs/s/cache").exists()

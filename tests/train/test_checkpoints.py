@@ -9,7 +9,7 @@ from torch.optim import lr_scheduler
 
 from launcher.errors import LaunchError
 from launcher.files import read_json_lines
-from launcher.train import Trainer, checkpoints
+from launcher.train import Trainer, tensor_files
 from tests.train import problems
 from tests.train.problems import Points, Problem, distance, each_sample, weights, with_encoders
 from tests.train.processes import files_limited_to
@@ -225,7 +225,7 @@ def test_a_changed_run_is_refused(change, message, restart):
 def test_encoders_are_recognised_but_not_stored(restart, tmp_path):
     problem = with_encoders(Points(20))
     problem.trained(dir="run")
-    stored = checkpoints.read_tensors(files(tmp_path)[-1])[0].values()
+    stored = tensor_files.read_tensors(files(tmp_path)[-1])[0].values()
     assert (20, 4) not in {tuple(tensor.shape) for tensor in stored}
     restart()
     problem.options["encoders"]["text"].module[0].weight.mul_(2)
@@ -235,7 +235,7 @@ def test_encoders_are_recognised_but_not_stored(restart, tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(restart, tmp_path):
     crash(3, restart)
-    checkpoints.write_tensors(files(tmp_path)[-1], {0: torch.zeros(1)}, {"checkpoint_format": "2"})
+    tensor_files.write_tensors(files(tmp_path)[-1], {0: torch.zeros(1)}, {"checkpoint_format": "2"})
     before = files(tmp_path)
     with pytest.raises(LaunchError, match="has format 2"):
         fit(noisy(), "run")

@@ -1,5 +1,6 @@
 """The `launch submit` command that does what a script means to do."""
 
+import contextlib
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from launcher.diagnose.check.shell.commands import Command
 from launcher.diagnose.check.shell.words import Unknown, Word, is_known, pieces, written
 from launcher.errors import LaunchError
 from launcher.planning.request import Request, validate
+from launcher.runs.payload import ShellScript
 from launcher.units import format_duration, format_megabytes
 
 NO_TORCHRUN = "--no-torchrun"
@@ -28,13 +30,25 @@ class _Underivable(Exception):
     """The command would need a value that exists only inside the job."""
 
 
-def equivalent_command(script: Script, cluster_name: str | None = None) -> str | None:
-    launch = _main_launch(script)
-    if not launch or not script.job.gpus or "array" in script.options:
+def with_equivalent(refusal: ShellScript) -> LaunchError:
+    """The refusal to submit a shell script, with the command to type in its place."""
+    command = None
+    with contextlib.suppress(LaunchError):  # too large to follow
+        script = Script(refusal.path)
+        command = equivalent_command(script, gpus=refusal.gpus or script.job.gpus or 1)
+    return LaunchError(refusal.cause, f"{refusal.fix.removesuffix('.')}:\n{command}") if command else refusal
+
+
+def equivalent_command(
+    script: Script, cluster_name: str | None = None, gpus: int | None = None
+) -> str | None:
+    """`gpus` stands in for the script's own count."""
+    launch, own = _main_launch(script), script.job.gpus or 0
+    if not launch or not (gpus or own) or "array" in script.options:
         return None
     try:
-        alone = launch.kind is Kind.PYTHON and launch.copies == 1 == script.job.nodes and script.job.gpus > 1
-        words = [*_resources(script), *[NO_TORCHRUN] * alone, *_environment(script, launch)]
+        alone = launch.kind is Kind.PYTHON and launch.copies == 1 == script.job.nodes and own > 1
+        words = [*_resources(script, gpus or own), *[NO_TORCHRUN] * alone, *_environment(script, launch)]
         words += [f"--cluster {shlex.quote(cluster_name)}"] if cluster_name else []
         words += _target(script, launch)
         return " ".join([*_directory(script, launch), "launch submit", *words])
@@ -56,10 +70,10 @@ def _main_launch(script: Script) -> Launch | None:
     return launch if usable and not launch.command.context.repeated else None
 
 
-def _resources(script: Script) -> Iterator[str]:
-    job, gpus = script.job, script.job.gpus or 1
+def _resources(script: Script, gpus: int) -> Iterator[str]:
+    job, own = script.job, script.job.gpus or gpus
     values = {name: option.value for name, option in script.options.items() if _is_plain(script, name)}
-    nodes = job.nodes if job.nodes and 1 < job.nodes <= gpus else None
+    nodes = job.nodes if job.nodes and 1 < job.nodes <= gpus == own else None
     seconds, memory = time_limit_seconds(values.get("time", "")), memory_per_node(job, script.options)
     if re.fullmatch(r"\d+:\d\d", values.get("time", "")):
         seconds = None  # hours may have been meant: see time-in-minutes
@@ -69,7 +83,7 @@ def _resources(script: Script) -> Iterator[str]:
         "nodes": nodes,
         "time": seconds and format_duration(seconds),
         "mem": memory and format_megabytes(memory),
-        "cpus-per-gpu": job.cpus // gpus if job.cpus and job.cpus >= 2 * gpus else None,
+        "cpus-per-gpu": job.cpus // own if job.cpus and job.cpus >= 2 * own else None,
         "name": values["job-name"] if "job-name" in values and _can_name_a_run(values["job-name"]) else None,
         **{name: values.get(name) for name in ("partition", "account", "qos")},
     }

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-import jinja2
-
 from launcher.diagnose.report import charts
 from launcher.diagnose.report.charts import Chart, Point
 from launcher.diagnose.report.measured import Measured, Track, is_number
 from launcher.diagnose.report.summary import Summary, summarize
 from launcher.diagnose.report.telemetry import Row
 from launcher.errors import LaunchError
-from launcher.files import shipped
 from launcher.metrics import BOOKKEEPING
+from launcher.planning.templates import render
 from launcher.runs.folder import RunFolder
 
 _MOST_SCORES = 8
@@ -32,15 +30,8 @@ def write_report(run: RunFolder, page: Path | None = None) -> tuple[Summary, Pat
 
 
 def _render(run: Measured, summary: Summary) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(shipped("templates")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     drawn = [chart for chart in _charts(run) if chart]
-    return templates.get_template("report.html.j2").render(summary=summary, charts=drawn, box=charts)
+    return render("report.html.j2", summary=summary, charts=drawn, box=charts)
 
 
 def _charts(run: Measured) -> list[Chart | None]:

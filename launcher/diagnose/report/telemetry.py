@@ -1,5 +1,6 @@
 """Reading the monitors' samples."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 from launcher.errors import newer_format
 from launcher.files import read_json, read_json_lines
 from launcher.node.monitor.history import FORMAT
+from launcher.units import format_duration
 
 Row = dict[str, Any]
+_STALE_S = 60
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,9 @@ class GpuNow:
     def __str__(self) -> str:
         use = "use unknown" if self.use_percent is None else f"{self.use_percent}% busy"
         memory = f"{(self.memory_used_mb or 0) / 1024:.1f} of {(self.memory_total_mb or 0) / 1024:.0f} GiB"
-        return f"{self.host} GPU {self.index}: {use}, {memory}"
+        age = time.time() - self.time
+        stale = f" ({format_duration(age)} ago)" if age > _STALE_S else ""
+        return f"{self.host} GPU {self.index}: {use}, {memory}{stale}"
 
 
 def gpu_use_now(run_dir: Path) -> list[GpuNow]:

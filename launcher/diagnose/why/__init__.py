@@ -8,7 +8,7 @@ from launcher.diagnose.why.from_log import explain_log, explain_text
 from launcher.diagnose.why.from_run import explain_run
 from launcher.errors import LaunchError
 from launcher.runs.folder import RECORD, RunFolder
-from launcher.runs.sweep.lookup import find_one_run
+from launcher.runs.lookup import find_one_run
 
 __all__ = ["Explanation", "explain", "explain_log", "explain_run", "explain_text"]
 

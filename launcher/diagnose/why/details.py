@@ -10,8 +10,8 @@ from launcher.diagnose.why.explanation import Explanation
 from launcher.diagnose.why.gpu_memory import judge_oom
 from launcher.diagnose.why.log import Log
 from launcher.diagnose.why.signs import SYMPTOM
-from launcher.diagnose.why.stacks import name_ranks
 from launcher.errors import INSTALL_TRAIN
+from launcher.runs.stacks import name_ranks
 
 _DISTRIBUTIONS = {"cv2": "opencv-python", "PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"}
 

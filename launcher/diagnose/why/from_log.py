@@ -12,8 +12,8 @@ from launcher.diagnose.why.excerpt import ATTEMPT, clean_lines, read_excerpt
 from launcher.diagnose.why.explanation import Explanation
 from launcher.diagnose.why.log import Log
 from launcher.diagnose.why.signs import ECHO, SETBACK
-from launcher.diagnose.why.stacks import own_frame
 from launcher.diagnose.why.verdict import decide
+from launcher.runs.stacks import own_frame
 
 _ANY_ERROR = re.compile(r"(?i)\b(?:error|fatal|failed|abort(?:ed)?|denied)\b(?![ =:]+[\d.]+\b)")
 _LOOK_DEEPER = "Run it again with PYTHONFAULTHANDLER=1 and NCCL_DEBUG=WARN, which make silent failures speak."

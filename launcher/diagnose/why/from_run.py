@@ -11,14 +11,14 @@ from launcher.diagnose.why.causes import CAUSES
 from launcher.diagnose.why.excerpt import read_excerpt
 from launcher.diagnose.why.explanation import Explanation
 from launcher.diagnose.why.from_log import explain_lines, explain_text
-from launcher.diagnose.why.hang import Silence, read_silence
 from launcher.diagnose.why.pending import explain_pending
 from launcher.diagnose.why.run_fixes import fit_to_run
-from launcher.diagnose.why.stacks import own_frame
 from launcher.files import read_json, read_text
 from launcher.metrics import NOT_FINITE
 from launcher.node.boot.exit_code import first_failure
 from launcher.runs.folder import RunFolder
+from launcher.runs.silence import Silence, read_silence
+from launcher.runs.stacks import own_frame
 from launcher.runs.status import Status, read_status
 
 _BY_STATE = {
@@ -38,7 +38,7 @@ def explain_run(run: RunFolder) -> Explanation:
     """Why this run failed, hangs or waits."""
     record = run.read_record()
     status = read_status(run, record=record)
-    attempt = run.attempt(run.attempt_count() - 1)
+    attempt = run.last_attempt()
     if status.state in ("PENDING", "REQUEUED"):
         found = explain_pending(status.reason, status.expected_start, shlex.quote(run.name), status.job_id)
     elif run.attempt_count() <= record.first_attempt:
@@ -103,9 +103,11 @@ def _failed(run: RunFolder, attempt: Path, status: Status) -> Explanation:
     in_log = replace(explain_lines(_lines(run.log())), rank=None)  # the ranks' own records say who
     if (attempt / "setup-failed").exists():
         return _setup_failed(read_text(attempt / "setup-failed").strip(), in_log)
-    exits = [each for each in map(read_json, attempt.glob("exit-*.json")) if each]
-    first = first_failure([each for each in exits if not each["stopped"]])
+    exits = run.exits()
     cause = _BY_STATE.get(status.state)
+    # Slurm's TERM may reach a rank before anything that would note the rank as stopped.
+    by_slurm = -signal.SIGTERM if cause in _ENDINGS else None
+    first = first_failure([each for each in exits if not each["stopped"] and each["code"] != by_slurm])
     if first and cause not in ("node-failure", "preemption"):
         return _blame_absent_rank(_rank_failed(run, first, in_log), exits, silence)
     if cause is None:

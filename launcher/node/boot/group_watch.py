@@ -27,7 +27,7 @@ def warn_if_ungrouped(ended: bool) -> None:
         when = "never formed a process group" if ended else "has formed no process group after 5 minutes"
         attempt.say(
             f"warning: the script {when}, so its {ranks} ranks are {ranks} separate copies. "
-            "Use --no-torchrun for one process with all the GPUs, or see docs/migrating.md."
+            "Use --no-torchrun for one process with all the GPUs, or see the manual's migrating.md."
         )
 
 

@@ -9,13 +9,12 @@ import submitit
 from submitit.core.utils import FailedJobError, JobPaths, UncompletedJobError
 
 from launcher.errors import LaunchError
-from launcher.files import read_json
 from launcher.node.boot.exit_code import first_failure
 from launcher.runs import control
 from launcher.runs.api import call
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_status
-from launcher.runs.watch import LogReader, SparingQueue
+from launcher.runs.watch import SparingQueue
 
 R = TypeVar("R", covariant=True)
 _LOG_LINES = 30
@@ -102,24 +101,17 @@ class FunctionJob(submitit.Job[R]):
         status = self._status()
         if status.state == "COMPLETED":
             return None
-        attempt, advice = (
-            self._run.attempt(self._run.attempt_count() - 1),
-            f"See: launch why {self._run.name}",
-        )
-        first = first_failure([record for record in map(read_json, attempt.glob("exit-*.json")) if record])
-        if status.state == "FAILED" and first and first["traceback"] and not (attempt / "hung").exists():
+        first, advice = first_failure(self._run.exits()), f"See: launch why {self._run.name}"
+        hung = (self._run.last_attempt() / "hung").exists()
+        if status.state == "FAILED" and first and first["traceback"] and not hung:
             return FailedJobError(
                 f"Job {self.job_id} failed first on rank {first['rank']}:\n{first['traceback']}{advice}"
             )
         code = f" with exit code {status.exit_code}" if status.exit_code else ""
-        log = "".join(LogReader(self._run.log(), _near_the_end(self._run.log())).read()).splitlines()
+        log = self._run.log_tail(2**14).splitlines()
         lines = [f"Job {self.job_id} ended as {status.state}{code}.", *log[-_LOG_LINES:], advice]
         return UncompletedJobError("\n".join(lines))
 
     def __del__(self) -> None:
         if getattr(self, "_cancel_at_deletion", False):
             self.cancel(check=False)
-
-
-def _near_the_end(log: Path) -> int:
-    return max(0, log.stat().st_size - 2**14) if log.exists() else 0

@@ -16,8 +16,8 @@ from launcher.runs import submit as submitting
 from launcher.runs.api.options import Options, PathText, as_request
 from launcher.runs.draft import Draft, make_draft
 from launcher.runs.folder import RunFolder
+from launcher.runs.lookup import find
 from launcher.runs.status import Status, read_status
-from launcher.runs.sweep.lookup import find
 from launcher.runs.sweep.scores import read_rows
 from launcher.runs.watch import LogReader, watch
 

@@ -10,6 +10,7 @@ from launcher.errors import LaunchError
 from launcher.files import write_atomically
 from launcher.planning.request import Request
 from launcher.runs import control
+from launcher.runs.folder import RunFolder
 from launcher.runs.sweep import arrays, pool
 from launcher.runs.sweep.draft import SweepDraft, TrialDraft, with_slots
 from launcher.runs.sweep.folder import SweepFolder
@@ -56,13 +57,13 @@ def redraft(sweep: SweepFolder, flags: Request, max_parallel: int | None = None)
     return with_slots(control.redraft(unfinished[0].run, flags), report.record, trials)
 
 
-def resume(sweep: SweepFolder, draft: SweepDraft) -> None:
-    """A refusal leaves the trials as they were."""
-    earlier_scripts, records = {}, {}
+def resume(sweep: SweepFolder, draft: SweepDraft) -> dict[RunFolder, int]:
+    """Returns where the new part of each trial's log begins. A refusal leaves the trials as they were."""
+    earlier_scripts, records, offsets = {}, {}, {}
     try:
         for trial in draft.trials:
             run, own = sweep.trial(trial.number), draft.of(trial, sweep.path)
-            earlier_scripts[run] = run.script.read_bytes()
+            earlier_scripts[run], offsets[run] = run.script.read_bytes(), run.log_size()
             records[run] = control.resumed_record(run, own)
             write_atomically(run.script, own.script)
         start_trials(sweep, draft, records)
@@ -70,6 +71,7 @@ def resume(sweep: SweepFolder, draft: SweepDraft) -> None:
         for run, script in earlier_scripts.items():
             write_atomically(run.script, script)
         raise
+    return offsets
 
 
 def _cancel_here(sweep: SweepFolder, trials: list[Trial]) -> None:

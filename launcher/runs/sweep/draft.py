@@ -32,7 +32,10 @@ class SweepDraft:
 
     def of(self, trial: TrialDraft, sweep_dir: Path) -> Draft:
         request = msgspec.structs.replace(self.shared.request, args=trial.args)
-        return replace(self.shared, request=request).at(sweep_dir / str(trial.number))
+        run_dir, name = sweep_dir / str(trial.number), f"{sweep_dir.name}/{trial.number}"
+        return replace(
+            self.shared, request=request, places=replace(self.shared.places, run_dir=run_dir, job_name=name)
+        )
 
 
 def draft_sweep(

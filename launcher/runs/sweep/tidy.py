@@ -31,7 +31,7 @@ def _keep_best(trials: list[RunFolder], metric: Metric, count: int) -> None:
 
 
 def _completed(trial: RunFolder) -> bool:
-    return read_json(trial.attempt(trial.attempt_count() - 1) / "end.json").get("state") == "COMPLETED"
+    return read_json(trial.last_attempt() / "end.json").get("state") == "COMPLETED"
 
 
 if __name__ == "__main__":

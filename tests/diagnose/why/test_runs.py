@@ -9,7 +9,7 @@ import pytest
 
 from launcher.diagnose.why import explain_text
 from launcher.diagnose.why.pending import explain_pending
-from launcher.diagnose.why.stacks import group_by_stack, name_ranks
+from launcher.runs.stacks import group_by_stack, name_ranks
 
 GROUP = "import os, time, torch.distributed as dist\ndist.init_process_group('gloo')\ndist.barrier()\n"
 NO_TORCH = ["--no-torchrun", "--python", sys._base_executable]
@@ -64,6 +64,15 @@ def test_an_end_without_a_traceback(user, code, cause, told):
     user.launch("submit", "--local", *NO_TORCH, "train.py", code=None)
     found = why(user)
     assert found["cause"] == cause and told in found["summary"] + found["evidence"]
+
+
+def test_a_rank_that_slurms_term_reached_first_is_not_blamed(user):
+    user.write("train.py", "import os; os.kill(os.getpid(), 15)")
+    user.launch("submit", "--local", *NO_TORCH, "--name=a", "train.py", code=143)
+    assert "signal 15" in why(user)["summary"]
+    end = user.folder / "runs/a/attempts/0/end.json"
+    end.write_text(end.read_text().replace("FAILED", "TIMEOUT"))
+    assert why(user)["cause"] == "time-limit"
 
 
 def test_only_the_last_attempt_counts(user):

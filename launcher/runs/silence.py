@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.diagnose.why.stacks import Place, group_by_stack, name_ranks
 from launcher.files import read_json
+from launcher.runs.stacks import Place, group_by_stack, name_ranks
 from launcher.units import format_duration
 
 _MOST_GROUPS = 5
@@ -35,8 +35,9 @@ class Silence:
         return (f"No heartbeat or output from {who} for {format_duration(self.seconds)} or more.", *lines)
 
 
-def read_silence(attempt: Path) -> Silence | None:
-    for kind in ("stall", "quiet"):
+def read_silence(attempt: Path, of_all: bool = False) -> Silence | None:
+    """With `of_all`, not one in which some ranks still show life."""
+    for kind in ["stall"] if of_all else ["stall", "quiet"]:
         if records := list(filter(None, map(read_json, attempt.glob(f"{kind}-*.json")))):
             stacks = {int(rank): stack for record in records for rank, stack in record["stacks"].items()}
             seconds = max(record["time"] - record["since"] for record in records)

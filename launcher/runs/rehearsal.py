@@ -1,0 +1,40 @@
+"""Rehearsing the time limit on a local run, to try its saving and resuming."""
+
+import time
+
+from launcher.errors import LaunchError
+from launcher.files import manual
+from launcher.planning.plan import Plan
+from launcher.runs import local
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import Status
+from launcher.units import parse_duration
+
+
+class Rehearsal:
+    def __init__(self, after: str, plan: Plan) -> None:
+        self._after_s = parse_duration(after, "--interrupt-after")
+        if not plan.local:
+            raise LaunchError("--interrupt-after is for rehearsals.", "Add --local.")
+        self._due: float | None = None
+        self._interrupted = False
+
+    def interrupt_if_due(self, run: RunFolder) -> bool:
+        """True once. The clock starts at the first call."""
+        self._due = self._due or time.monotonic() + self._after_s
+        if self._interrupted or time.monotonic() < self._due or not run.attempt_count():
+            return False
+        self._interrupted = True
+        local.warn(run, run.read_record().pid or 0)
+        return True
+
+    def shortfall(self, status: Status) -> str | None:
+        """Why a run that completed has shown nothing."""
+        if status.restarts or status.state != "COMPLETED":
+            return None
+        cause = (
+            f"it did not save and stop (see {manual('long-runs')})"
+            if self._interrupted
+            else "it ended sooner"
+        )
+        return f"the job was never resumed: {cause}."
