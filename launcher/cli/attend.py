@@ -36,7 +36,7 @@ def announce(run: RunFolder | SweepFolder, job_id: str | None, as_json: bool) ->
         show_json({"run": name, "dir": str(run.path), "job_id": job_id})
     elif job_id:
         show(f"Submitted {name} as job {job_id}, in {folder}")
-        say(f"  launch status {name}    launch logs {name}{'/0' * is_sweep} -f    launch cancel {name}")
+        say(f"  launch status {name}    launch logs {name} -f    launch cancel {name}")
     else:
         say(f"Started {name} in {folder}" + f". To read along: launch logs {name} -f" * is_sweep)
 

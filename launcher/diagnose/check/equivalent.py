@@ -36,7 +36,12 @@ def with_equivalent(refusal: ShellScript) -> LaunchError:
     with contextlib.suppress(LaunchError):  # too large to follow
         script = Script(refusal.path)
         command = equivalent_command(script, gpus=refusal.gpus or script.job.gpus or 1)
-    return LaunchError(refusal.cause, f"{refusal.fix.removesuffix('.')}:\n{command}") if command else refusal
+    return LaunchError(refusal.cause, f"{heading(command)}\n{command}") if command else refusal
+
+
+def heading(command: str) -> str:
+    hint = f" (drop {NO_TORCHRUN} to get one rank a GPU)" if NO_TORCHRUN in command else ""
+    return f"The same job with launch{hint}:"
 
 
 def equivalent_command(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.diagnose.check import rules  # noqa: F401  (registers them)
-from launcher.diagnose.check.equivalent import NO_TORCHRUN, equivalent_command
+from launcher.diagnose.check.equivalent import equivalent_command, heading
 from launcher.diagnose.check.findings import RULES, Finding
 from launcher.diagnose.check.preflight import Site, find_site, refusals
 from launcher.diagnose.check.script import Script
@@ -31,8 +31,7 @@ class Report:
         totals = [plural(counts[kind], kind) for kind in ("error", "warning", "note") if counts[kind]]
         yield f"{self.file}: {', '.join(totals) or 'no problems found'}."
         if self.equivalent:
-            hint = f" (drop {NO_TORCHRUN} to get one rank a GPU)" if NO_TORCHRUN in self.equivalent else ""
-            yield f"The same job with launch{hint}:"
+            yield heading(self.equivalent)
             yield f"  {self.equivalent}"
 
 
