@@ -24,22 +24,29 @@ def known_python(request: Request, plan: Plan, active: str) -> str | None:
 def uses_library(request: Request, workdir: Path, certainly: bool = False) -> bool:
     """Whether the script imports `launcher.train`, or a module beside the script that the script imports.
 
-    `certainly` leaves out indented imports, which may be optional.
+    `certainly` leaves out indented imports, which may be optional, and files that cannot be read.
     """
 
     def text_of(path: Path) -> str:
-        text = read_text(path, MAX_SCRIPT_MB)
-        return text if certainly else re.sub(r"(?m)^[ \t]+", "", text)
+        if not certainly:
+            return re.sub(r"(?m)^[ \t]+", "", read_text(path, MAX_SCRIPT_MB))
+        try:
+            return read_text(path, MAX_SCRIPT_MB)
+        except LaunchError:
+            return ""
 
     module = (request.module or "").replace(".", "/")
     mains = [request.script] if request.script else [f"{module}.py", f"{module}/__main__.py"] * bool(module)
     for main in filter(Path.is_file, (workdir / name for name in mains)):
         text = text_of(main)
+        if _IMPORTS_LIBRARY.search(text):
+            return True
         names = re.findall(r"^(?:from|import)\s+\.?(\w[\w.]*)", text, re.MULTILINE)
-        beside = [
-            folder / f"{name.replace('.', '/')}.py" for name in names for folder in (main.parent, workdir)
-        ]
-        if any(map(_IMPORTS_LIBRARY.search, [text, *map(text_of, filter(Path.is_file, beside))])):
+        folders = (main.parent, workdir)
+        beside = dict.fromkeys(
+            folder / f"{name.replace('.', '/')}.py" for name in names for folder in folders
+        )
+        if any(_IMPORTS_LIBRARY.search(text_of(path)) for path in beside if path.is_file()):
             return True
     return False
 
@@ -47,7 +54,7 @@ def uses_library(request: Request, workdir: Path, certainly: bool = False) -> bo
 def check_packages(request: Request, python: str, workdir: Path) -> None:
     """Looks for them without importing, which would take seconds."""
     trains = uses_library(request, workdir, certainly=True)
-    needed = ["torch"] * (request.torchrun is not False) + ["launcher", "safetensors"] * bool(trains)
+    needed = ["torch"] * (request.torchrun is not False) + ["launcher", "safetensors"] * trains
     look = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if not u.find_spec(n)])"
     try:
         done = subprocess.run(

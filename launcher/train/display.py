@@ -22,7 +22,7 @@ class Display:
         if self._speaks or any_rank:
             self._last_line = time.monotonic()
             # While the bar is up, Rich takes over stderr and prints this above it.
-            print(printable(text), file=sys.stderr, flush=True)
+            print(printable(text).replace("\t", r"\t"), file=sys.stderr, flush=True)
 
     def once(self, text: str, any_rank: bool = False) -> None:
         if text not in self._said:

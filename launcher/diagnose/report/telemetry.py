@@ -76,8 +76,9 @@ def _latest(run_dir: Path) -> list[Row]:
 
 def _known(rows: Iterable[Row]) -> list[Row]:
     whole = [row for row in rows if "format" in row]
-    for version in {row["format"] for row in whole} - {FORMAT}:
-        raise newer_format("this run's telemetry", version, FORMAT)
+    for row in whole:
+        if row["format"] != FORMAT:
+            raise newer_format("this run's telemetry", row["format"], FORMAT)
     return whole
 
 
