@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 INSTALL_TRAIN = "-m pip install '.[train]', in a clone of slurm-launcher"
 
@@ -16,6 +17,13 @@ class LaunchError(Exception):
 
     def __str__(self) -> str:
         return "\n  ".join([self.cause, *self.fix.splitlines()])
+
+
+class ShellScript(LaunchError):
+    def __init__(self, path: Path, gpus: int | None) -> None:
+        fix = "Give launch the Python file, and pass the lines before it with --setup."
+        super().__init__(f"{path} is a shell script, and launch starts Python.", fix)
+        self.args = self.path, self.gpus = path, gpus  # pickle calls __init__ with args
 
 
 def newer_format(what: object, found: object, known: int, or_else: str = "") -> LaunchError:

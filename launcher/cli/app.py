@@ -9,7 +9,7 @@ import typer
 
 from launcher import __version__
 from launcher.cli.output import say
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, ShellScript
 from launcher.files import shipped
 
 VERBS = [
@@ -51,6 +51,10 @@ def main() -> None:
     try:
         build_app([verb for verb in VERBS if [verb] == sys.argv[1:2]] or VERBS)(prog_name="launch")
     except LaunchError as error:
+        if isinstance(error, ShellScript):
+            from launcher.diagnose.check.equivalent import with_equivalent  # brings a parser of bash
+
+            error = with_equivalent(error)
         say(str(error), "error")
         sys.exit(2)
     except BrokenPipeError:  # launch logs | head

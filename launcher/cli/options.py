@@ -10,7 +10,6 @@ import typer
 
 from launcher.errors import LaunchError
 from launcher.planning.request import Request
-from launcher.runs.payload import ShellScript
 
 Run = Annotated[
     str | None, typer.Argument(metavar="[RUN]", help="A run's name, folder or job id. Default: the latest.")
@@ -66,12 +65,7 @@ def job_options(*, without: tuple[str, ...] = ()) -> Callable[[Callable[..., Non
     def decorate(verb: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(verb)
         def with_request(**values: Any) -> None:
-            try:
-                verb(_request({name: values.pop(name) for name in names}), **values)
-            except ShellScript as refusal:
-                from launcher.diagnose.check.equivalent import with_equivalent  # brings a parser of bash
-
-                raise with_equivalent(refusal) from None
+            verb(_request({name: values.pop(name) for name in names}), **values)
 
         own = list(inspect.signature(verb).parameters.values())[1:]
         parameters = [*map(_parameter, names), *own]

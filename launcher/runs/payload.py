@@ -10,7 +10,7 @@ import warnings
 from difflib import get_close_matches
 from pathlib import Path
 
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, ShellScript
 from launcher.files import manual, read_text
 from launcher.planning.plan import Plan
 from launcher.planning.request import Request
@@ -31,13 +31,6 @@ _KNOWN_TO_BE_SERIAL = {
     "matplotlib",
 }
 _OWN_FLAGS = {"--dry-run", "--local", "--follow", "--wait", "--time", "--partition", "--mem", "--cluster"}
-
-
-class ShellScript(LaunchError):
-    def __init__(self, path: Path, gpus: int | None) -> None:
-        fix = "Give launch the Python file, and pass the lines before it with --setup."
-        super().__init__(f"{path} is a shell script, and launch starts Python.", fix)
-        self.args = self.path, self.gpus = path, gpus  # pickle calls __init__ with args
 
 
 def refuse_misplaced_gpus(flags: Request) -> None:

@@ -1,5 +1,6 @@
 """The project around the working directory, and the settings that it and the user have stored."""
 
+import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +15,11 @@ CONFIG_NAME = "launch.toml"
 @dataclass(frozen=True)
 class Project:
     root: Path  # the nearest folder with a launch.toml, else the working directory
-    settings: Request  # launch.toml over the user's config
-    files: dict[Path, Request]
+    files: dict[Path, Request]  # launch.toml, then the user's config
+
+    @property
+    def settings(self) -> Request:
+        return functools.reduce(Request.over, self.files.values())
 
     @property
     def runs_dir(self) -> Path:
@@ -39,7 +43,7 @@ def find_project() -> Project:
     here = working_directory()
     root = next((folder for folder in (here, *here.parents) if os.path.isfile(folder / CONFIG_NAME)), here)
     files = {path: _read(path) for path in (root / CONFIG_NAME, user_config_dir() / "config.toml")}
-    return Project(root, Request.over(*files.values()), files)
+    return Project(root, files)
 
 
 def working_directory() -> Path:

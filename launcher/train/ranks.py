@@ -35,14 +35,14 @@ class Ranks:
         self.sum(torch.zeros(1, device=self.device))  # NCCL takes its memory now, before batches fill the GPU
 
     def sum(self, tensor: torch.Tensor) -> None:
-        if tensor.is_cuda:
-            if self.grouped:
-                dist.all_reduce(tensor)
-        elif self.size > 1:
-            if self.size <= _GATHERED_RANKS and self.size * size_in_bytes(tensor) <= _GATHERED_BYTES:
-                self._sum_by_gathering(tensor)
-            else:
-                dist.all_reduce(tensor, group=self._talk)
+        if tensor.is_cuda and self.grouped:
+            dist.all_reduce(tensor)
+        elif self.size == 1:
+            return
+        elif self.size <= _GATHERED_RANKS and self.size * size_in_bytes(tensor) <= _GATHERED_BYTES:
+            self._sum_by_gathering(tensor)
+        else:
+            dist.all_reduce(tensor, group=self._talk)
 
     def copy_from_main(self, tensor: torch.Tensor) -> None:
         if self.grouped:

@@ -11,9 +11,8 @@ from launcher.diagnose.check.launches import Kind, Launch
 from launcher.diagnose.check.script import Script
 from launcher.diagnose.check.shell.commands import Command
 from launcher.diagnose.check.shell.words import Unknown, Word, is_known, pieces, written
-from launcher.errors import LaunchError
+from launcher.errors import LaunchError, ShellScript
 from launcher.planning.request import Request, validate
-from launcher.runs.payload import ShellScript
 from launcher.units import format_duration, format_megabytes
 
 NO_TORCHRUN = "--no-torchrun"
@@ -48,12 +47,12 @@ def equivalent_command(
     script: Script, cluster_name: str | None = None, gpus: int | None = None
 ) -> str | None:
     """`gpus` stands in for the script's own count."""
-    launch, own = _main_launch(script), script.job.gpus or 0
-    if not launch or not (gpus or own) or "array" in script.options:
+    launch, job, gpus = _main_launch(script), script.job, gpus or script.job.gpus
+    if not launch or not gpus or "array" in script.options:
         return None
     try:
-        alone = launch.kind is Kind.PYTHON and launch.copies == 1 == script.job.nodes and own > 1
-        words = [*_resources(script, gpus or own), *[NO_TORCHRUN] * alone, *_environment(script, launch)]
+        alone = launch.kind is Kind.PYTHON and launch.copies == 1 == job.nodes and (job.gpus or 0) > 1
+        words = [*_resources(script, gpus), *[NO_TORCHRUN] * alone, *_environment(script, launch)]
         words += [f"--cluster {shlex.quote(cluster_name)}"] if cluster_name else []
         words += _target(script, launch)
         return " ".join([*_directory(script, launch), "launch submit", *words])
@@ -78,7 +77,8 @@ def _main_launch(script: Script) -> Launch | None:
 def _resources(script: Script, gpus: int) -> Iterator[str]:
     job, own = script.job, script.job.gpus or gpus
     values = {name: option.value for name, option in script.options.items() if _is_plain(script, name)}
-    nodes = job.nodes if job.nodes and 1 < job.nodes <= gpus == own else None
+    # The script's node count is for its own GPU count.
+    nodes = job.nodes if gpus == own and job.nodes and 1 < job.nodes <= gpus else None
     seconds, memory = time_limit_seconds(values.get("time", "")), memory_per_node(job, script.options)
     if re.fullmatch(r"\d+:\d\d", values.get("time", "")):
         seconds = None  # hours may have been meant: see time-in-minutes
